@@ -1,0 +1,130 @@
+"""What every INI section and every layer has in common."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from nntr.errors import require
+
+Shape = tuple[int, ...]
+Count = Annotated[int, Meta(ge=1, lt=1 << 31)]
+Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Axis = Annotated[int, Meta(ge=1, le=3)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Rate = Annotated[float, Meta(ge=0, le=1)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+Elementwise = Literal[
+    "none", "sigmoid", "tanh", "relu", "leaky_relu", "swish", "gelu", "tanh_gelu", "sigmoid_gelu",
+    "softplus", "elu", "selu", "mish", "hard_sigmoid", "hard_sigmoid_keras2",
+]  # fmt: skip
+ActivationName = Literal[Elementwise, "softmax"]
+
+
+class Section(Struct, frozen=True, kw_only=True):
+    """One INI section. Its fields are the section's keys, with nntrainer's defaults."""
+
+    type: ClassVar[str] = ""
+    lacks: ClassVar[tuple[str, ...]] = ()  # inherited fields that are no keys of this type
+    spelled: ClassVar[tuple[str, ...]] = ()  # keys that are written even at their default
+
+
+class Layer(Section, frozen=True, kw_only=True):
+    """A layer. Shapes are (N, C, H, W); by default the one input's shape is the output's."""
+
+    name: str = ""
+    input_layers: tuple[str, ...] = ()
+    input_shape: Annotated[tuple[Count, ...], Meta(max_length=4)] = ()
+    activation: ActivationName = "none"
+    negative_slope: Amount = 0.01
+    flatten: bool = False
+    trainable: bool = True
+    shared_from: str = ""
+
+    extra_derivatives: ClassVar[tuple[str, ...]] = ()  # stored after dx
+
+    def input_counts(self) -> tuple[int, ...] | None:
+        """The numbers of inputs that the layer takes; None for any."""
+        return (1,)
+
+    def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        return inputs[:1]
+
+    def extra_shapes(self, inputs: list[Shape]) -> list[Shape]:
+        return []
+
+    def differentiable(self, output: int) -> bool:
+        return True
+
+    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+        """Every weight, in file order."""
+        return {}
+
+    def running(self) -> tuple[str, ...]:
+        """The weights that the forward pass rewrites."""
+        return ()
+
+    def trains(self, weight: str) -> bool:
+        return self.trainable and weight not in self.running() and not weight.endswith("_mask")
+
+    def mask_sources(self) -> tuple[str, ...]:
+        """The layers whose padding masks this one obeys."""
+        return ()
+
+    def padding_value(self) -> float | None:
+        """The input value that marks a padded step, if this layer makes a mask."""
+        return None
+
+    def workspace(self, inputs: list[Shape]) -> int:
+        """The size of the largest tensor that the layer needs and no file stores."""
+        return 0
+
+    def gates(self) -> tuple[str, ...]:
+        """The names of the column blocks of the weights."""
+        return ()
+
+    def time_axis(self) -> int:
+        return 2
+
+
+class Weighted(Layer, frozen=True, kw_only=True):
+    """A layer with weights, and the keys that change how they learn."""
+
+    weight_decay: Amount = 0.0
+    bias_decay: Amount = 0.0
+    weight_regularizer: Literal["none", "l2norm"] = "none"
+    weight_regularizer_constant: Amount = 1.0
+    clip_grad_by_norm: Amount = 0.0
+    kernel_l1: Amount = 0.0
+    kernel_l2: Amount = 0.0
+    recurrent_l1: Amount = 0.0
+    recurrent_l2: Amount = 0.0
+    bias_l1: Amount = 0.0
+    bias_l2: Amount = 0.0
+
+    def penalty(self, weight: str) -> tuple[float, float]:
+        """Keras's (l1, l2) for a weight: part of the loss, and so of the stored gradient."""
+        if is_bias(weight):
+            return self.bias_l1, self.bias_l2
+        if weight.endswith("weight_hh"):
+            return self.recurrent_l1, self.recurrent_l2
+        return self.kernel_l1, self.kernel_l2
+
+    def decay(self, weight: str) -> float:
+        """nntrainer's multiple of a weight, added to its stored gradient before the update."""
+        if is_bias(weight):
+            return self.bias_decay
+        l2norm = self.weight_regularizer == "l2norm"
+        return self.weight_decay + (self.weight_regularizer_constant if l2norm else 0.0)
+
+
+def is_bias(weight: str) -> bool:
+    return "bias" in weight or weight in ("beta", "b_ru", "b_c")
+
+
+def spell(shape: Shape) -> str:
+    """A shape as the INI writes it, without the batch."""
+    return ":".join(map(str, shape[1:]))
+
+
+def require_shape(what: str, got: Shape, expected: Shape) -> None:
+    require(got == expected, f"{what} must have shape {spell(expected)}, not {spell(got)}")

@@ -1,0 +1,201 @@
+"""The model as nodes joined by named tensors. Execution and every file format build on it."""
+
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nntr import limits
+from nntr.errors import InputError, located, require, unknown
+from nntr.spec.base import Layer, Shape, Weighted, spell
+from nntr.spec.ini_reader import read_ini
+from nntr.spec.losses import Loss
+from nntr.spec.model import Model
+from nntr.spec.recurrent import TimestepGRUCell
+from nntr.spec.wiring import Wired, wire
+
+Kind = Literal["input", "label", "output", "loss", "gradient", "dx", "weight"]
+
+
+class Slot(Struct, frozen=True):
+    """One tensor of an iteration."""
+
+    key: str  # LAYER/TENSOR, and LAYER/WEIGHT.grad for a gradient
+    layer: str
+    tensor: str
+    kind: Kind
+    shape: Shape
+    size: int
+
+
+class MaskSource(Struct, frozen=True):
+    """A step is padding where the tensor `key` equals `value` throughout."""
+
+    key: str
+    value: float
+    steps: int
+
+
+class Node(Struct, eq=False):
+    """A layer in its place. The strings in its lists and tables are slot keys."""
+
+    name: str
+    spec: Layer
+    inputs: list[str]
+    outputs: list[str] = field(default_factory=list)
+    derivatives: list[str] = field(default_factory=list)  # one dx per input, then the extras
+    consumers: list[list[str]] = field(default_factory=list)  # per output, the dx that sum to dy
+    weights: dict[str, str] = field(default_factory=dict)  # by the weight's own name
+    gradients: dict[str, str] = field(default_factory=dict)
+    stores_weights: bool = True  # false for a later user of shared weights
+    penalty: str = ""
+    masks: list[MaskSource] = field(default_factory=list)
+
+
+def gradient_key(weight: str) -> str:
+    return f"{weight}.grad"
+
+
+class Graph:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.nodes: list[Node] = []
+        self.slots: dict[str, Slot] = {}
+        self.labels: list[str] = []
+        self.unstored: set[str] = set()  # derivatives that no trace holds
+        self.trained: dict[str, Weighted] = {}  # the layer of each weight that the optimizer moves
+        self._named: dict[str, Node] = {}
+        self._sections = {layer.name.lower(): layer for layer in model.layers}
+        self._first_users: dict[str, Node] = {}
+        for layer in wire(model):
+            with located(f"[{layer.spec.name}]"):
+                self._add(layer)
+        for node in self.nodes:
+            with located(f"[{node.name}]"):
+                node.masks = [self._mask(node, name) for name in node.spec.mask_sources()]
+        self.inputs = self._inputs()
+        self.weights = [slot.key for slot in self.slots.values() if slot.kind == "weight"]
+        self.losses = [node for node in self.nodes if isinstance(node.spec, Loss)]
+
+    def node(self, name: str) -> Node:
+        return self._named[name.lower()]
+
+    def shapes(self, keys: list[str]) -> list[Shape]:
+        return [self.slots[key].shape for key in keys]
+
+    def _slot(self, layer: str, tensor: str, kind: Kind, shape: Shape) -> str:
+        key = gradient_key(f"{layer}/{tensor}") if kind == "gradient" else f"{layer}/{tensor}"
+        limits.within(limits.TENSOR_VALUES, prod(shape), f"values in {tensor}")
+        self.slots[key] = Slot(key, layer, tensor, kind, shape, prod(shape))
+        return key
+
+    def _numbered(self, layer: str, kind: Kind, shapes: list[Shape]) -> list[str]:
+        return [
+            self._slot(layer, f"{kind}_{n}" if n else kind, kind, s) for n, s in enumerate(shapes)
+        ]
+
+    def _add(self, layer: Wired) -> None:
+        spec, name = layer.spec, layer.spec.name
+        producers = [(self._named[source.layer], source.output) for source in layer.inputs]
+        for producer, output in producers:
+            source = f"{producer.name}({output})"
+            require(output < len(producer.consumers), f"there is no output {source}")
+            require(producer.spec.differentiable(output), f"{source} has no derivative")
+        node = Node(name, spec, [producer.outputs[output] for producer, output in producers])
+        if not producers:
+            shape = (self.model.settings.batch_size, *(1, 1, *spec.input_shape)[-3:])
+            node.inputs = [self._slot(name, "input", "input", shape)]
+        shapes = self.shapes(node.inputs)
+        if (counts := spec.input_counts()) and len(shapes) not in counts:
+            raise InputError(f"takes {' or '.join(map(str, counts))} inputs, not {len(shapes)}")
+
+        is_loss = isinstance(spec, Loss)
+        node.outputs = self._numbered(name, "loss" if is_loss else "output", spec.outputs(shapes))
+        node.consumers = [] if is_loss else [[] for _ in node.outputs]
+        node.derivatives = self._numbered(name, "dx", shapes)
+        for (producer, output), dx in zip(producers, node.derivatives):
+            producer.consumers[output].append(dx)
+        for extra, shape in zip(spec.extra_derivatives, spec.extra_shapes(shapes)):
+            node.derivatives.append(self._slot(name, extra, "dx", shape))
+        limits.within(limits.TENSOR_VALUES, spec.workspace(shapes), "working values")
+        if is_loss:
+            self.unstored.update(node.derivatives)
+            node.inputs.append(self._label(name, shapes[0]))
+        elif isinstance(spec, TimestepGRUCell):
+            self.unstored.update(node.derivatives[1:])
+        self._add_weights(node, spec.weights(shapes))
+        self.nodes.append(node)
+        self._named[name.lower()] = node
+
+    def _label(self, loss: str, shape: Shape) -> str:
+        if self.model.settings.separate_labels or not self.labels:
+            self.labels.append(self._slot(loss, "label", "label", shape))
+        held = self.slots[self.labels[-1]].shape
+        require(held == shape, f"one label cannot serve {spell(held)} and {spell(shape)}")
+        return self.labels[-1]
+
+    def _add_weights(self, node: Node, shapes: dict[str, Shape]) -> None:
+        spec = node.spec
+        owner = spec.shared_from.lower() or node.name.lower()
+        if spec.shared_from:
+            if owner not in self._sections:
+                raise unknown("shared_from layer", owner, self._sections)
+            root = self._sections[owner].shared_from.lower()
+            require(root in ("", owner), f"shared_from must name {root}, which owns the weights")
+        first = self._first_users.setdefault(owner, node)
+        if first is not node:
+            held = {name: self.slots[key].shape for name, key in first.weights.items()}
+            require(held == shapes, f"its weights differ in shape from those of [{first.name}]")
+            require(
+                first.spec.trainable == spec.trainable, f"trainable differs from [{first.name}]"
+            )
+            require(not spec.running(), "sharing moving statistics or state is not implemented")
+            if isinstance(spec, Weighted) and isinstance(first.spec, Weighted):
+                require(
+                    _learning(spec, shapes) == _learning(first.spec, shapes),
+                    f"decay, clipping or regularizers differ from [{first.name}]",
+                )
+            node.weights, node.gradients = first.weights, first.gradients
+            node.stores_weights = False
+            return
+        for name, shape in shapes.items():
+            assert isinstance(spec, Weighted)
+            node.weights[name] = self._slot(node.name, name, "weight", shape)
+            if spec.trains(name):
+                node.gradients[name] = self._slot(node.name, name, "gradient", shape)
+                self.trained[node.weights[name]] = spec
+                if any(spec.penalty(name)):
+                    node.penalty = self._slot(node.name, "penalty", "loss", ())
+
+    def _mask(self, node: Node, name: str) -> MaskSource:
+        source = self._named.get(name.lower())
+        value = source.spec.padding_value() if source else None
+        if source is None or value is None:
+            raise InputError(f"mask_from: {name} is no masking layer or embedding with mask_zero")
+        steps = self.slots[source.outputs[0]].shape[2]
+        shape = self.slots[node.inputs[0]].shape
+        require(shape[node.spec.time_axis()] == steps, f"the mask of {name} has {steps} steps")
+        require(self.nodes.index(source) < self.nodes.index(node), f"{name} must come first")
+        return MaskSource(source.inputs[0], value, steps)
+
+    def _inputs(self) -> list[str]:
+        """The model's inputs, in [model] input_layers order or else in section order."""
+        fed = {
+            name: self.node(name).inputs[0]
+            for name, section in self._sections.items()
+            if section.input_shape and name in self._named
+        }
+        listed = [name.lower() for name in self.model.settings.input_layers] or list(fed)
+        require(sorted(listed) == sorted(fed), f"[model]: input_layers must list {', '.join(fed)}")
+        return [fed[name] for name in listed]
+
+
+def _learning(spec: Weighted, weights: dict[str, Shape]) -> object:
+    return spec.clip_grad_by_norm, [(spec.decay(name), spec.penalty(name)) for name in weights]
+
+
+def read_graph(ini: Path) -> Graph:
+    model = read_ini(ini)
+    with located(ini):
+        return Graph(model)

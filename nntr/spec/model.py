@@ -1,0 +1,69 @@
+"""A whole model: its settings, its optimizer and its layers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nntr.errors import require
+from nntr.spec.base import Amount, Count, Decay, Index, Layer, Section
+
+
+class Optimizer(Section, frozen=True, kw_only=True):
+    spelled = ("learning_rate",)
+    learning_rate: Amount = 0.001
+    decay_rate: Amount | None = None
+    decay_steps: Index = 0
+    staircase: bool = False
+    inverse_time_decay: Amount = 0.0
+    decoupled_weight_decay: Amount = 0.0
+    clipnorm: Amount = 0.0
+    global_clipnorm: Amount = 0.0
+    clipvalue: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        paired = (self.decay_rate is None) == (self.decay_steps == 0)
+        require(paired, "decay_rate and decay_steps need each other")
+        clips = sum(map(bool, (self.clipnorm, self.global_clipnorm, self.clipvalue)))
+        require(clips <= 1, "give only one of clipnorm, global_clipnorm and clipvalue")
+
+
+class SGD(Optimizer, frozen=True, kw_only=True):
+    type = "sgd"
+    learning_rate: Amount = 0.0001
+    momentum: Decay = 0.0
+    nesterov: bool = False
+
+
+class Adam(Optimizer, frozen=True, kw_only=True):
+    type = "adam"
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    epsilon: Amount = 1e-7
+    torch_ref: bool = False
+    amsgrad: bool = False
+
+
+class RMSprop(Optimizer, frozen=True, kw_only=True):
+    type = "rmsprop"
+    rho: Decay = 0.9
+    momentum: Decay = 0.0
+    epsilon: Amount = 1e-7
+    epsilon_outside: bool = False
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """The [model] section."""
+
+    type = "NeuralNetwork"
+    spelled = ("batch_size",)
+    batch_size: Count = 1
+    loss: Literal["none", "mse", "cross"] = "none"
+    input_layers: tuple[str, ...] = ()
+    separate_labels: bool = False
+
+
+class Model(Struct, frozen=True):
+    settings: Settings
+    optimizer: Optimizer
+    layers: tuple[Layer, ...]
+    comments: tuple[str, ...] = ()  # the INI's opening comments: the provenance

@@ -1,0 +1,37 @@
+"""Every section type by its INI name, and which types, keys and values nntrainer lacks."""
+
+from nntr.spec import basic, losses, model, recurrent, spatial
+from nntr.spec.base import Layer
+from nntr.spec.model import Optimizer
+
+LAYERS: dict[str, type[Layer]] = {
+    kind.type: kind
+    for module in (basic, spatial, recurrent, losses)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Layer) and kind.type
+} | {"grucell": recurrent.GRUCell}
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    kind.type: kind for kind in (model.SGD, model.Adam, model.RMSprop)
+}
+
+EXTENSION_VALUES = {
+    "masking", "repeat_vector", "gru_block_cell", "sru", "sru_cell", "mae", "binary_crossentropy",
+    "categorical_crossentropy", "sparse_categorical_crossentropy", "rmsprop", "hard_sigmoid",
+    "hard_sigmoid_keras2",
+}  # fmt: skip
+EXTENSION_KEYS = {
+    "separate_labels", "negative_slope", "mask_zero", "mask_from", "zero_output_for_mask",
+    "merge_mode", "last_output", "go_backwards", "return_state", "stateful", "stored_mask",
+    "statistics", "loss_weight", "mean_over_steps", "kernel_l1", "kernel_l2", "recurrent_l1",
+    "recurrent_l2", "bias_l1", "bias_l2", "nesterov", "amsgrad", "staircase", "inverse_time_decay",
+    "decoupled_weight_decay", "clipnorm", "global_clipnorm", "clipvalue",
+}  # fmt: skip
+# Keys that nntrainer has, but not on these types.
+EXTENSION_KEYS_OF = {
+    "sgd": {"momentum"},
+    "rnn": {"bidirectional"},
+    "gru": {"bidirectional"},
+    "rnncell": {"timestep", "max_timestep"},
+    "grucell": {"timestep", "max_timestep"},
+    "lstmcell": {"timestep", "max_timestep"},
+}

@@ -1,0 +1,143 @@
+"""From INI sections to connected layers in nntrainer's order, with the nodes its loader adds."""
+
+import re
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from nntr.errors import InputError, located, require, unknown
+from nntr.spec.base import Layer
+from nntr.spec.basic import Activation, Flatten, Identity, Input, Multiout
+from nntr.spec.losses import MSE, CrossSigmoid, CrossSoftmax, Loss
+from nntr.spec.model import Model
+from nntr.spec.recurrent import TimestepGRUCell
+
+_REFERENCE = re.compile(r"([^()]*)(?:\( ?(\d{1,6}) ?\))?")
+
+
+class Wire(NamedTuple):
+    layer: str  # in lower case, as names ignore case
+    output: int = 0
+
+
+class Wired(Struct):
+    spec: Layer
+    inputs: list[Wire]
+
+
+def wire(model: Model) -> list[Wired]:
+    """The layers in file order. One with no inputs reads a model input."""
+    layers = _connect(model.layers)
+    _add_losses(layers, model.settings.loss)
+    return _bypass_plumbing(_ordered(layers))
+
+
+def _connect(sections: tuple[Layer, ...]) -> dict[str, Wired]:
+    added = {section.name.lower(): _realized(section) for section in sections}
+    # Consumers of a layer read the last node added behind it.
+    tails = {node.name.lower(): node.name.lower() for nodes in added.values() for node in nodes}
+    require(not tails.keys() & added.keys(), "a section has the name of an added node")
+    tails |= {name: nodes[-1].name.lower() if nodes else name for name, nodes in added.items()}
+    steps = {
+        (section.shared_from or section.name.lower(), section.timestep): section.name.lower()
+        for section in sections
+        if isinstance(section, TimestepGRUCell)
+    }
+    layers: dict[str, Wired] = {}
+    above = ""
+    for section in sections:
+        name = section.name.lower()
+        with located(f"[{section.name}]"):
+            inputs = [_resolve(reference, tails) for reference in section.input_layers]
+            require(not (inputs and section.input_shape), "has both input_layers and input_shape")
+            if not section.input_shape:
+                require(inputs or (above and type(section) is not Input), "input_shape is missing")
+                inputs = inputs or [Wire(above)]
+            if isinstance(section, TimestepGRUCell) and section.timestep:
+                before = (section.shared_from or name, section.timestep - 1)
+                require(before in steps, f"no section with its weights has timestep {before[1]}")
+                require(inputs, "needs input_layers")
+                inputs.append(Wire(steps[before]))
+        layers[name], above = Wired(section, inputs), name
+        for node in added[name]:
+            layers[node.name.lower()], above = Wired(node, [Wire(above)]), node.name.lower()
+    return layers
+
+
+def _realized(section: Layer) -> list[Layer]:
+    nodes: list[Layer] = []
+    if section.activation != "none" and not isinstance(section, Activation):
+        name, slope = f"{section.name}/activation_realized", section.negative_slope
+        nodes.append(Activation(name=name, activation=section.activation, negative_slope=slope))
+    if section.flatten:
+        nodes.append(Flatten(name=f"{section.name}/flatten_realized"))
+    return nodes
+
+
+def _resolve(reference: str, tails: dict[str, str]) -> Wire:
+    match = _REFERENCE.fullmatch(reference.lower())
+    if not match or match[1].strip() not in tails:
+        raise unknown("input layer", reference, tails)
+    name, output = match[1].strip(), int(match[2] or 0)
+    return Wire(name, output) if output else Wire(tails[name])
+
+
+def _add_losses(layers: dict[str, Wired], loss: str) -> None:
+    consumed = {source.layer for layer in layers.values() for source in layer.inputs}
+    ends = [n for n in layers if n not in consumed and not isinstance(layers[n].spec, Loss)]
+    for end in ends if loss != "none" else ():
+        spec, source = layers[end].spec, [Wire(end)]
+        kind: type[Loss] = MSE
+        if loss == "cross":
+            require(
+                isinstance(spec, Activation) and spec.activation in ("softmax", "sigmoid"),
+                f"[{spec.name}]: loss = cross needs a final softmax or sigmoid activation",
+            )
+            kind = CrossSoftmax if spec.activation == "softmax" else CrossSigmoid
+            source = layers.pop(end).inputs
+            require(source, f"[{spec.name}]: the final activation needs input_layers")
+        name = "loss" if len(ends) == 1 else f"{spec.name}_loss"
+        while name.lower() in layers:
+            name += "_"
+        layers[name.lower()] = Wired(kind(name=name), source)
+
+
+def _ordered(layers: dict[str, Wired]) -> list[Wired]:
+    """Reverse post-order of a depth-first search, as NetworkGraph::topologicalSort."""
+    consumers: dict[str, list[str]] = {name: [] for name in layers}
+    for name, layer in layers.items():
+        for source in layer.inputs:
+            consumers[source.layer].append(name)
+    finished: dict[str, bool] = {}
+    order = []
+    stack = [("", iter(layers))]
+    while stack:
+        name, rest = stack[-1]
+        following = next(rest, None)
+        if following is None:
+            stack.pop()
+            finished[name] = True
+            order.append(name)
+        elif following not in finished:
+            finished[following] = False
+            stack.append((following, iter(consumers[following])))
+        elif not finished[following]:
+            raise InputError(f"[{layers[following].spec.name}]: input_layers form a cycle")
+    return [layers[name] for name in reversed(order[:-1])]
+
+
+def _bypass_plumbing(ordered: list[Wired]) -> list[Wired]:
+    """Drop identity and multiout layers, and let their consumers read through them."""
+    plumbing: dict[str, Wired] = {}
+    kept = []
+    for layer in ordered:
+        for position, source in enumerate(layer.inputs):
+            if through := plumbing.get(source.layer):
+                index = 0 if isinstance(through.spec, Multiout) else source.output
+                require(index < len(through.inputs), f"[{through.spec.name}]: too few input_layers")
+                layer.inputs[position] = through.inputs[index]
+        if isinstance(layer.spec, Identity | Multiout):
+            plumbing[layer.spec.name.lower()] = layer
+        else:
+            kept.append(layer)
+    return kept

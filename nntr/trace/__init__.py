@@ -1,0 +1,1 @@
+"""Traces: tensor addresses, and one module per file format."""

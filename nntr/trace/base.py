@@ -1,0 +1,94 @@
+"""A trace is one run: its initial tensors, then one frame of tensors per iteration."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nntr.errors import unknown
+from nntr.spec.graph import Graph, Slot
+
+Array = NDArray[Any]
+Frame = dict[str, Array]  # by slot key
+INITIAL = -1  # the frame of inputs, labels and first weights
+
+
+def address(iteration: int, key: str) -> str:
+    return f"{'initial' if iteration == INITIAL else iteration}/{key}"
+
+
+def initial_slots(graph: Graph) -> list[Slot]:
+    return [graph.slots[key] for key in (*graph.inputs, *graph.labels, *graph.weights)]
+
+
+def iteration_slots(graph: Graph) -> list[Slot]:
+    """One iteration's tensors, in the order of a .info file."""
+    keys: list[str] = []
+    losses = set(graph.losses)
+    for node in graph.nodes:
+        if node not in losses:
+            keys += node.outputs + [dx for dx in node.derivatives if dx not in graph.unstored]
+        if node.stores_weights:
+            keys += [*node.gradients.values(), *node.weights.values()]
+    keys += [node.outputs[0] for node in graph.losses]
+    keys += [node.penalty for node in graph.nodes if node.penalty]
+    return [graph.slots[key] for key in keys]
+
+
+class Trace(Mapping[str, Array]):
+    """A mapping from addresses, such as `0/gru/output`, to arrays."""
+
+    format = "memory"
+
+    def __init__(self, name: str, graph: Graph, iterations: int) -> None:
+        self.name, self.graph, self.iterations = name, graph, iterations
+
+    def frame(self, iteration: int) -> Frame:
+        """Every tensor that the trace holds of an iteration, or of INITIAL."""
+        raise NotImplementedError
+
+    def held(self, iteration: int) -> list[str]:
+        """The keys of `frame(iteration)`."""
+        return list(self.frame(iteration))
+
+    def offset(self, iteration: int, key: str) -> int | None:
+        """Where the tensor's values start in the file, in bytes."""
+        return None
+
+    @cached_property
+    def initial(self) -> Frame:
+        return self.frame(INITIAL)
+
+    def weights_before(self, iteration: int) -> Frame:
+        frame = self.frame(iteration - 1) if iteration else self.initial
+        return {key: frame[key] for key in self.graph.weights if key in frame}
+
+    def feeds(self, iteration: int) -> Frame:
+        """The inputs and labels of an iteration."""
+        return {key: self.initial[key] for key in self.graph.inputs + self.graph.labels}
+
+    def __getitem__(self, name: str) -> Array:
+        when, _, key = name.partition("/")
+        iteration = int(when) if when.isdecimal() else INITIAL
+        if address(iteration, key) == name and iteration < self.iterations:
+            frame = self.frame(iteration)
+            if key in frame:
+                return frame[key]
+        raise KeyError(str(unknown("tensor", name, (address(0, key) for key in self.held(0)))))
+
+    def __iter__(self) -> Iterator[str]:
+        for iteration in range(INITIAL, self.iterations):
+            yield from (address(iteration, key) for key in self.held(iteration))
+
+    def __len__(self) -> int:
+        return sum(len(self.held(iteration)) for iteration in range(INITIAL, self.iterations))
+
+
+class MemoryTrace(Trace):
+    def __init__(self, name: str, graph: Graph, initial: Frame, frames: Sequence[Frame]) -> None:
+        super().__init__(name, graph, len(frames))
+        self._frames = [initial, *frames]
+
+    def frame(self, iteration: int) -> Frame:
+        return self._frames[iteration + 1]

@@ -1,0 +1,99 @@
+"""Find goldens and their INI files, and open a trace in whichever format it has."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from nntr.errors import InputError, located, require
+from nntr.spec.graph import Graph, read_graph
+from nntr.trace import containers
+from nntr.trace.base import INITIAL, Trace, address, initial_slots
+from nntr.trace.info import InfoTrace, matching_slots
+
+PathLike = str | os.PathLike[str]
+GOLDEN_SUFFIXES = (".info", ".nnlayergolden", ".nnmodelgolden")
+_RECORDED_ITERATIONS = re.compile(r"Iterations: (\d{1,9})")
+
+
+def find_goldens(paths: Iterable[PathLike]) -> list[Path]:
+    found = []
+    for path in map(Path, paths):
+        with located(path):
+            path.stat()
+            inside = list(_goldens_under(path)) if path.is_dir() else [path]
+            require(inside, f"holds no golden ({', '.join(GOLDEN_SUFFIXES)})")
+        found += inside
+    return list(dict.fromkeys(found))
+
+
+def _goldens_under(folder: Path) -> Iterable[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _goldens_under(path)
+        elif path.suffix.lower() in GOLDEN_SUFFIXES:
+            yield path
+
+
+def ini_beside(golden: PathLike) -> Path:
+    """NAME.ini, which also serves NAME.anything.info."""
+    stem = Path(golden)
+    while stem.suffix:
+        stem = stem.with_suffix("")
+        for ini in (Path(f"{stem}.ini"), Path(f"{stem}.INI")):
+            if ini.exists():
+                return ini
+    raise InputError(
+        f"{golden}: there is no {Path(golden).stem}.ini beside it; name one with --ini"
+    )
+
+
+def load(golden: PathLike, ini: PathLike | None = None) -> Trace:
+    """Open a golden, or any whole trace, as a mapping from tensor addresses to arrays."""
+    path = Path(golden)
+    with located(path):
+        path.stat()
+        require(path.suffix.lower() != ".ini", "is a model description; name the trace beside it")
+    ini = Path(ini) if ini else ini_beside(path)
+    trace = open_trace(path, read_graph(ini))
+    with located(path):
+        held = set(trace.held(INITIAL))
+        for slot in initial_slots(trace.graph):
+            require(slot.key in held, f"lacks {address(INITIAL, slot.key)}; is it a --candidate?")
+        # A file cut between two iterations has a valid length: only its own INI can tell.
+        for comment in trace.graph.model.comments if ini.stem == path.stem else ():
+            if (recorded := _RECORDED_ITERATIONS.fullmatch(comment)) and trace.format == "info":
+                require(
+                    trace.iterations >= int(recorded[1]),
+                    f"is truncated: it holds {trace.iterations} of {recorded[1]} iterations",
+                )
+    return trace
+
+
+def open_trace(
+    source: PathLike | Mapping[str, ArrayLike], graph: Graph, holds: Sequence[str] = ()
+) -> Trace:
+    if isinstance(source, Mapping):
+        from nntr.trace.named import NamedTrace, in_memory
+
+        with located("the candidate"):
+            return NamedTrace("the candidate", graph, in_memory(source))
+    path = Path(source)
+    suffix = path.suffix.lower()
+    with located(path, *containers.DAMAGED):
+        require(path.stat().st_size, "the file is empty")
+        if suffix in GOLDEN_SUFFIXES[1:]:
+            from nntr.trace.counted import LayerTrace, ModelTrace
+
+            return (LayerTrace if suffix == ".nnlayergolden" else ModelTrace)(path, graph)
+        archive = containers.magic(path).startswith((containers.ZIP_MAGIC, containers.HDF5_MAGIC))
+        if archive or suffix in (".npz", ".h5", ".hdf5"):
+            from nntr.trace.named import NamedTrace
+
+            require(not holds, "names its own tensors; --holds is for raw float32 files")
+            return NamedTrace(str(path), graph, containers.named_arrays(path))
+        return InfoTrace(path, graph, matching_slots(graph, holds))

@@ -1,0 +1,100 @@
+"""nntrainer's .info layout: a flat run of little-endian float32 values with no header."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from nntr import limits
+from nntr.errors import InputError, require, unknown
+from nntr.spec.graph import Graph, Slot
+from nntr.trace.base import INITIAL, Frame, Trace, address, initial_slots, iteration_slots
+
+FLOAT = np.dtype("<f4")
+
+
+class _Block:
+    """Slots stored one after another."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        *starts, self.size = accumulate((slot.size for slot in slots), initial=0)
+        self.starts = {slot.key: start for slot, start in zip(slots, starts)}
+
+    def key_at(self, position: int) -> str:
+        return [key for key, start in self.starts.items() if start <= position][-1]
+
+
+class InfoTrace(Trace):
+    """Memory-mapped. With `only`, the file has no preamble, and just those slots per iteration."""
+
+    format = "info"
+
+    def __init__(self, path: Path, graph: Graph, only: list[Slot] | None = None) -> None:
+        head, body = ([], only) if only else (initial_slots(graph), iteration_slots(graph))
+        self._head, self._body = _Block(head), _Block(body)
+        size = path.stat().st_size
+        require(size, "the file is empty")
+        iterations, rest = divmod(size - 4 * self._head.size, 4 * self._body.size)
+        if rest or iterations < 1:
+            raise InputError(self._misfit(size, iterations, rest))
+        limits.within(limits.ITERATIONS, iterations, "iterations")
+        super().__init__(str(path), graph, iterations)
+        self._values = np.asarray(np.memmap(path, FLOAT, "r"))
+
+    def _misfit(self, size: int, iterations: int, rest: int) -> str:
+        if iterations < 0:
+            missing = address(INITIAL, self._head.key_at(size // 4))
+        else:
+            missing = address(iterations, self._body.key_at(rest // 4))
+        return (
+            f"ends at {missing}: it is truncated, or the INI does not fit it ({size} bytes; the "
+            f"model needs {4 * self._head.size}, then {4 * self._body.size} per iteration)"
+        )
+
+    def _locate(self, iteration: int) -> tuple[_Block, int]:
+        if iteration == INITIAL:
+            return self._head, 0
+        return self._body, self._head.size + iteration * self._body.size
+
+    def frame(self, iteration: int) -> Frame:
+        block, base = self._locate(iteration)
+        values = self._values[base : base + block.size]
+        return {
+            slot.key: values[start : start + slot.size].reshape(slot.shape)
+            for slot, start in zip(block.slots, block.starts.values())
+        }
+
+    def held(self, iteration: int) -> list[str]:
+        return list(self._locate(iteration)[0].starts)
+
+    def offset(self, iteration: int, key: str) -> int:
+        block, base = self._locate(iteration)
+        return 4 * (base + block.starts[key])
+
+
+def matching_slots(graph: Graph, patterns: Sequence[str]) -> list[Slot]:
+    """The slots of each pattern in turn."""
+    slots = iteration_slots(graph)
+    chosen: dict[str, Slot] = {}
+    for pattern in patterns:
+        found = {s.key: s for s in slots if fnmatchcase(s.key.lower(), pattern.lower())}
+        if not found:
+            raise unknown("tensor", pattern, (slot.key for slot in slots))
+        chosen |= found
+    return list(chosen.values())
+
+
+def write_info(file: BinaryIO, graph: Graph, initial: Frame, frames: Iterable[Frame]) -> None:
+    write_frames(file, initial_slots(graph), [initial])
+    write_frames(file, iteration_slots(graph), frames)
+
+
+def write_frames(file: BinaryIO, slots: list[Slot], frames: Iterable[Frame]) -> None:
+    """Write one frame at a time, so that a long run never sits in memory."""
+    for frame in frames:
+        for slot in slots:
+            file.write(np.ascontiguousarray(frame[slot.key], FLOAT).reshape(slot.size).data)

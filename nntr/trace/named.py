@@ -1,0 +1,92 @@
+"""Traces as named arrays: .npz, .h5, or a Python mapping. Any subset of the tensors will do."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nntr import limits
+from nntr.atomic import replacing
+from nntr.errors import InputError, located, require, unknown
+from nntr.spec.base import Shape
+from nntr.spec.graph import Graph, Slot
+from nntr.trace.base import INITIAL, Frame, Trace, address, initial_slots, iteration_slots
+from nntr.trace.containers import DAMAGED, Stored
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+
+
+class NamedTrace(Trace):
+    format = "named"
+
+    def __init__(self, name: str, graph: Graph, arrays: Mapping[str, Stored]) -> None:
+        initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
+        later = {slot.key.lower(): slot for slot in iteration_slots(graph)}
+        self._arrays: dict[int, dict[str, Stored]] = {}
+        for given, array in arrays.items():
+            when, _, key = given.lower().strip("/").partition("/")
+            iteration = int(when) if when.isdecimal() and len(when) < 10 else INITIAL
+            slot = (initial if when == "initial" else later if iteration >= 0 else {}).get(key)
+            if slot is None:
+                known = [address(INITIAL, slot.key) for slot in initial.values()]
+                known += [address(max(iteration, 0), slot.key) for slot in later.values()]
+                raise unknown("tensor", given, known)
+            if not fits(array.shape, slot):
+                raise InputError(f"{given} has shape {array.shape}, not {slot.shape}")
+            frame = self._arrays.setdefault(iteration, {})
+            require(slot.key not in frame, f"{given} is given twice")
+            frame[slot.key] = array
+        iterations = max(self._arrays, default=INITIAL) + 1
+        require(iterations, "holds no tensor of any iteration, so there is nothing to compare")
+        limits.within(limits.ITERATIONS, iterations, "iterations")
+        super().__init__(name, graph, iterations)
+
+    def frame(self, iteration: int) -> Frame:
+        with located(self.name, *DAMAGED):
+            arrays = {key: array.read() for key, array in self._arrays.get(iteration, {}).items()}
+        return {key: array.reshape(self.graph.slots[key].shape) for key, array in arrays.items()}
+
+    def held(self, iteration: int) -> list[str]:
+        return list(self._arrays.get(iteration, {}))
+
+
+def fits(shape: Shape, slot: Slot) -> bool:
+    """Axes of length one may be added or left out, and the array may be flat."""
+    axes = [n for n in shape if n != 1]
+    return axes in ([n for n in slot.shape if n != 1], [slot.size])
+
+
+def in_memory(arrays: Mapping[str, ArrayLike]) -> dict[str, Stored]:
+    stored = {}
+    for name, values in arrays.items():
+        array = np.asarray(values)
+        require(array.dtype.kind in "fiub", f"{name!r} holds {array.dtype}, not numbers")
+        stored[name] = Stored(array.shape, array.dtype, array.view)
+    return stored
+
+
+def export(trace: Trace, path: Path) -> None:
+    """Write every tensor under the name that a candidate gives it."""
+    suffix = path.suffix.lower()
+    require(suffix in (".npz", *HDF5_SUFFIXES), f"{path}: the name must end in .npz or .h5")
+    known = {slot.key for slot in iteration_slots(trace.graph)}
+    arrays = (
+        (address(iteration, key), array)
+        for iteration in range(INITIAL, trace.iterations)
+        for key, array in trace.frame(iteration).items()
+        if iteration == INITIAL or key in known
+    )
+    with replacing(path) as [draft]:
+        if suffix == ".npz":
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, array in arrays:
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array)
+        else:
+            import h5py
+
+            with h5py.File(draft, "w") as file:
+                for name, array in arrays:
+                    file[name] = array
