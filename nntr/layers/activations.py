@@ -1,0 +1,125 @@
+"""Elementwise activations and their slopes. At a kink the slope is TensorFlow's."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nntr.trace.base import Array
+
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_GELU_ROOT, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+class Activation(NamedTuple):
+    apply: Callable[[Array, Array], Array]  # (x, out) -> out, which may be x itself
+    slope: Callable[[Array, Array], Array]  # (x, y) -> a new array
+    needs_input: bool = False  # otherwise `slope` reads y alone, and x may be overwritten
+
+    def __call__(self, x: Array) -> Array:
+        return self.apply(x, np.empty_like(x))
+
+
+def from_formula(function: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    def apply(x: Array, out: Array) -> Array:
+        out[...] = function(x)
+        return out
+
+    return apply
+
+
+def _sigmoid(x: Array, out: Array) -> Array:
+    np.exp(np.negative(x, out), out)
+    out += 1.0
+    return np.reciprocal(out, out)
+
+
+def _sigmoid_slope(x: Array, y: Array) -> Array:
+    slope = 1.0 - y
+    slope *= y
+    return slope
+
+
+def _tanh_slope(x: Array, y: Array) -> Array:
+    square = y * y
+    return np.subtract(1.0, square, square)
+
+
+sigmoid = Activation(_sigmoid, _sigmoid_slope)
+tanh = Activation(np.tanh, _tanh_slope)
+
+
+def softplus(x: Array) -> Array:
+    return np.logaddexp(0.0, x)
+
+
+def softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def leaky_relu(negative_slope: float) -> Activation:
+    return Activation(
+        from_formula(lambda x: np.where(x > 0, x, negative_slope * x)),
+        lambda x, y: np.where(y > 0, 1, negative_slope).astype(y.dtype),
+    )
+
+
+def hard_sigmoid(rise: float) -> Activation:
+    return Activation(
+        from_formula(lambda x: np.clip(rise * x + 0.5, 0, 1)),
+        lambda x, y: ((y > 0) & (y < 1)) * y.dtype.type(rise),
+    )
+
+
+def _elu(scale: float, alpha: float) -> Activation:
+    return Activation(
+        from_formula(lambda x: scale * np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))),
+        lambda x, y: np.where(y < 0, y + scale * alpha, scale),
+    )
+
+
+def _self_gated(gate: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Activation:
+    """x · gate(x)"""
+    return Activation(
+        from_formula(lambda x: x * gate(x)), lambda x, y: gate(x) + x * slope(x), True
+    )
+
+
+def _swish(beta: float) -> Activation:
+    return _self_gated(
+        lambda x: sigmoid(beta * x), lambda x: beta * sigmoid(beta * x) * sigmoid(-beta * x)
+    )
+
+
+def _normal_cdf(x: Array) -> Array:
+    tail = map(math.erfc, (x * -math.sqrt(0.5)).ravel().tolist())  # NumPy has no erf
+    return 0.5 * np.fromiter(tail, x.dtype, x.size).reshape(x.shape)
+
+
+def _gelu_tanh(x: Array) -> Array:
+    return np.tanh(_GELU_ROOT * (x + _GELU_CUBIC * x**3))
+
+
+ACTIVATIONS = {
+    "none": Activation(np.positive, lambda x, y: np.ones_like(y)),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "relu": Activation(lambda x, out: np.maximum(x, 0, out=out), lambda x, y: np.sign(y)),
+    "hard_sigmoid": hard_sigmoid(1 / 6),
+    "hard_sigmoid_keras2": hard_sigmoid(0.2),
+    "softplus": Activation(from_formula(softplus), lambda x, y: -np.expm1(-y)),
+    "elu": _elu(1.0, 1.0),
+    "selu": _elu(SELU_SCALE, SELU_ALPHA),
+    "swish": _swish(1.0),
+    "sigmoid_gelu": _swish(1.702),
+    "gelu": _self_gated(_normal_cdf, lambda x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)),
+    "tanh_gelu": _self_gated(
+        lambda x: 0.5 * (1 + _gelu_tanh(x)),
+        lambda x: 0.5 * (1 - _gelu_tanh(x) ** 2) * _GELU_ROOT * (1 + 3 * _GELU_CUBIC * x * x),
+    ),
+    "mish": _self_gated(
+        lambda x: np.tanh(softplus(x)), lambda x: (1 - np.tanh(softplus(x)) ** 2) * sigmoid(x)
+    ),
+}

@@ -1,0 +1,98 @@
+"""Dense, elementwise, joining and reshaping layers."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from nntr.layers.activations import softmax
+from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.trace.base import Array
+
+
+class Reshape(Layer):
+    """Every layer that leaves the values and their order alone, the input layer included."""
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x] = inputs
+        [shape] = self.spec.outputs([x.shape])
+        return [x.reshape(shape)], lambda dys: ([dys[0].reshape(x.shape)], {})
+
+
+class Permute(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        axes = (0, *self.spec.direction)
+        return [inputs[0].transpose(axes)], lambda dys: ([dys[0].transpose(np.argsort(axes))], {})
+
+
+class RepeatVector(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        y = inputs[0].repeat(self.spec.steps, axis=2)
+        return [y], lambda dys: ([dys[0].sum(axis=2, keepdims=True)], {})
+
+
+class FullyConnected(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x], weight = inputs, weights["weight"]
+        rows = x.reshape(-1, len(weight))
+        y = rows @ weight
+        if "bias" in weights:
+            y += weights["bias"]
+
+        def back(dys: list[Array]) -> Derivatives:
+            dy = dys[0].reshape(y.shape)
+            gradients = {"weight": rows.T @ dy, "bias": dy.sum(axis=0)}
+            return [(dy @ weight.T).reshape(x.shape)], gradients
+
+        return [y.reshape(*x.shape[:3], -1)], back
+
+
+class Embedding(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x], table = inputs, weights["table"]
+        known = (x[:, 0] >= 0) & (x[:, 0] < len(table))
+        rows = np.where(known, x[:, 0], 0).astype(np.intp)
+        y = table[rows]
+        y[~known] = np.nan  # an index outside the table can match nothing
+
+        def back(dys: list[Array]) -> Derivatives:
+            gradient = np.zeros_like(table)
+            self.scatter(gradient, rows, dys[0])
+            return [np.zeros_like(x)], {"table": gradient}
+
+        return [y], back
+
+    def scatter(self, gradient: Array, rows: Array, dy: Array) -> None:
+        np.add.at(gradient, rows, dy)
+
+
+class Masking(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x] = inputs
+        real = (x != np.float32(self.spec.mask_value)).any(axis=-1, keepdims=True)
+        return [x * real], lambda dys: ([dys[0] * real], {})
+
+
+class ActivationLayer(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x] = inputs
+        if self.spec.activation == "softmax":
+            y = softmax(x)
+            return [y], lambda dys: ([self.softmax_back(y, dys[0])], {})
+        function = self.activation(self.spec.activation)
+        y = function(x)
+        return [y], lambda dys: ([dys[0] * function.slope(x, y)], {})
+
+    def softmax_back(self, y: Array, dy: Array) -> Array:
+        return y * (dy - (dy * y).sum(axis=-1, keepdims=True))
+
+
+class Addition(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        return [sum(inputs[1:], inputs[0])], lambda dys: (dys * len(inputs), {})
+
+
+class Concat(Layer):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        axis = self.spec.along(inputs[0].shape)
+        cuts = list(accumulate(x.shape[axis] for x in inputs[:-1]))
+        return [np.concatenate(inputs, axis)], lambda dys: (np.split(dys[0], cuts, axis), {})

@@ -1,0 +1,109 @@
+"""Losses. Each is a layer whose inputs are the prediction y and the label t."""
+
+import numpy as np
+
+from nntr.layers.activations import sigmoid, softmax, softplus
+from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.trace.base import Array
+
+# keras.config.epsilon() and its complement, as a float32 model rounds them.
+LOWEST, HIGHEST = float(np.float32(1e-7)), float(np.float32(1 - 1e-7))
+
+
+class Loss(Layer):
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        """New arrays of y's shape: each element's part of the summed loss, and its derivative."""
+        raise NotImplementedError
+
+    def divisor(self, y: Array) -> float:
+        return y.size
+
+    def real_share(self, mask: Array) -> float:
+        return max(int(mask.sum()), 1) / mask.size
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        values, dy = self.terms(*inputs)
+        scale = self.spec.loss_weight / self.divisor(inputs[0])
+        if mask is not None:
+            values, dy = (np.where(mask[:, None, :, None], each, 0) for each in (values, dy))
+            scale /= self.real_share(mask)
+
+        def back(dys: list[Array]) -> Derivatives:
+            return [np.multiply(dy, scale, dy)], {}
+
+        return [np.asarray(values.sum() * scale)], back
+
+
+class MSE(Loss):
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        error = y - t
+        return error * error, np.add(error, error, error)
+
+
+class MAE(Loss):
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        return np.abs(y - t), np.sign(y - t)
+
+
+class ConstantDerivative(Loss):
+    """nntrainer's test loss: its value is 0 and its derivative 1."""
+
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        return np.zeros_like(y), np.ones_like(y)
+
+    def divisor(self, y: Array) -> float:
+        return 1
+
+
+class CrossSigmoid(Loss):
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        return softplus(y) - y * t, sigmoid(y) - t
+
+
+class BinaryCrossentropy(Loss):
+    """On probabilities."""
+
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        p, inside = _clipped(y)
+        return -t * np.log(p) - (1 - t) * np.log1p(-p), inside * ((1 - t) / (1 - p) - t / p)
+
+
+class ClassLoss(Loss):
+    """A loss with one value per row of classes."""
+
+    def divisor(self, y: Array) -> float:
+        return y.size // y.shape[3]
+
+
+class CrossSoftmax(ClassLoss):
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        shifted = y - y.max(axis=3, keepdims=True)
+        # nntrainer and TensorFlow both take softmax - t, also for labels that do not sum to 1.
+        return t * (np.log(_total(np.exp(shifted))) - shifted), softmax(y) - t
+
+    def divisor(self, y: Array) -> float:
+        return super().divisor(y) if self.spec.mean_over_steps else len(y)
+
+
+class CategoricalCrossentropy(ClassLoss):
+    """On probabilities, which Keras normalizes and then clips."""
+
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        p, inside = _clipped(y / _total(y))
+        return -t * np.log(p), (_total(inside * t) - inside * t / p) / _total(y)
+
+
+class SparseCategoricalCrossentropy(ClassLoss):
+    """On probabilities, which Keras clips and then normalizes. The stored label is one-hot."""
+
+    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
+        p, inside = _clipped(y)
+        return -t * np.log(p / _total(p)), inside * (_total(t) / _total(p) - t / p)
+
+
+def _clipped(p: Array) -> tuple[Array, Array]:
+    return np.clip(p, LOWEST, HIGHEST), (p >= LOWEST) & (p <= HIGHEST)
+
+
+def _total(values: Array) -> Array:
+    return values.sum(axis=3, keepdims=True)

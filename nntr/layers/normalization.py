@@ -1,0 +1,61 @@
+"""Batch and layer normalization: the same standardization over different axes."""
+
+import numpy as np
+
+from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.trace.base import Array
+
+Axes = tuple[int, ...]
+
+
+class Normalization(Layer):
+    def moments(self, x: Array, over: Axes) -> tuple[Array, Array]:
+        return x.mean(over, keepdims=True), x.var(over, keepdims=True)
+
+    def inverse_deviation(self, variance: Array) -> Array:
+        return 1 / np.sqrt(variance + self.spec.epsilon)
+
+    def through_moments(self, d_standard: Array, standard: Array, over: Axes) -> Array:
+        """Take out what the mean and the variance absorb of a change in x."""
+        mean = d_standard.mean(over, keepdims=True)
+        return d_standard - mean - standard * (d_standard * standard).mean(over, keepdims=True)
+
+    def normalize(
+        self, x: Array, weights: Weights, moments: tuple[Array, Array], over: Axes, shared: Axes
+    ) -> Forward:
+        """`moments` depend on x along `over`; gamma and beta are constant along `shared`."""
+        shape = [1 if axis in shared else n for axis, n in enumerate(x.shape)]
+        gamma, beta = weights["gamma"].reshape(shape), weights["beta"].reshape(shape)
+        mean, variance = moments
+        scale = self.inverse_deviation(variance)
+        standard = (x - mean) * scale
+
+        def back(dys: list[Array]) -> Derivatives:
+            [dy] = dys
+            dx = self.through_moments(dy * gamma, standard, over) if over else dy * gamma
+            return [dx * scale], {"gamma": (dy * standard).sum(shared), "beta": dy.sum(shared)}
+
+        return [gamma * standard + beta], back
+
+
+class BatchNormalization(Normalization):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x] = inputs
+        others = tuple(axis for axis in range(4) if axis != self.spec.along(x.shape))
+        moving = [weights[name] for name in self.spec.running()]
+        if self.spec.statistics == "moving":
+            mean, variance = (np.expand_dims(moment, others) for moment in moving)
+            outputs, back = self.normalize(x, weights, (mean, variance), (), others)
+            return outputs + moving, back
+        moments = self.moments(x, others)
+        outputs, back = self.normalize(x, weights, moments, others, others)
+        keep = self.spec.momentum
+        moved = [keep * old + (1 - keep) * new.ravel() for old, new in zip(moving, moments)]
+        return outputs + moved, back
+
+
+class LayerNormalization(Normalization):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [x], over = inputs, tuple(set(self.spec.axis))
+        others = tuple(axis for axis in range(4) if axis not in over)
+        return self.normalize(x, weights, self.moments(x, over), over, others)

@@ -1,0 +1,91 @@
+"""The one loop over time. A cell supplies the step; the scan owns order, masks and memory."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from nntr.spec.base import Shape
+from nntr.trace.base import Array
+
+State = list[Array]  # h, then c for an LSTM; each (batch, units)
+Partials = dict[str, Array]  # a step's local derivatives, by the path that they belong to
+BLOCK_VALUES = 1 << 15  # per gate, so that a block of steps stays in the processor's cache
+
+
+class Blend(NamedTuple):
+    """state = keep · new + hold · old, each (time, batch, 1 or units).
+
+    Padding, dropout and zoneout are all of this form.
+    """
+
+    keep: Array
+    hold: Array
+
+
+class Scratch:
+    """Buffers that one call after another reuses: fresh pages cost more than the arithmetic."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, Shape, Any], Array] = {}
+
+    def __call__(self, name: str, shape: Shape, dtype: Any) -> Array:
+        key = (name, shape, dtype)
+        if key not in self._buffers:
+            self._buffers[key] = np.empty(shape, dtype)
+        return self._buffers[key]
+
+
+class Scan:
+    """One pass in one direction. Sequences are (time, batch, units), in processing order."""
+
+    state_count: ClassVar[int] = 1
+
+    def __init__(self, shape: Shape, dtype: Any, blends: list[Blend], scratch: Scratch) -> None:
+        self.steps, self.batch, self.units = shape
+        self.dtype, self.blends, self.scratch = dtype, blends, scratch
+        states = self.buffer("states", self.state_count, self.steps + 1, *shape[1:])
+        self.old, self.states = list(states[:, :-1]), list(states[:, 1:])
+        # What the cell computes, before any blend: its derivatives are taken there.
+        self.new = list(self.buffer("new", self.state_count, *shape)) if blends else self.states
+
+    def buffer(self, name: str, *shape: int) -> Array:
+        return self.scratch(name, shape, self.dtype)
+
+    def step(self, t: int) -> None:
+        """Compute `new` at t from `old` at t."""
+        raise NotImplementedError
+
+    def partials(self, span: slice) -> Partials:
+        """The local derivatives of a block of steps at once, with time as the first axis."""
+        raise NotImplementedError
+
+    def step_back(self, t: int, d_new: State, *partials: Array) -> State:
+        """Turn the derivatives of `new` at t into those of `old`."""
+        raise NotImplementedError
+
+    def forward(self, initial: State | None) -> None:
+        for index, old in enumerate(self.old):
+            old[0] = initial[index] if initial else 0
+        for t in range(self.steps):
+            self.step(t)
+            for (keep, hold), state, new, old in zip(self.blends, self.states, self.new, self.old):
+                state[t] = keep[t] * new[t] + hold[t] * old[t]
+
+    def backward(self, dy: Array, d_final: State | None) -> State:
+        """From the derivatives of each step's first state, and of the last states, to the first."""
+        carry = d_final or [np.zeros(dy.shape[1:], self.dtype)] * self.state_count
+        block = max(1, BLOCK_VALUES // (self.batch * self.units))
+        for end in range(self.steps, 0, -block):
+            start = max(end - block, 0)
+            partials = [values[::-1] for values in self.partials(slice(start, end)).values()]
+            for t, *local in zip(range(end - 1, start - 1, -1), *partials):
+                carry = self.retreat(t, dy[t], carry, local)
+        return carry
+
+    def retreat(self, t: int, dy: Array, carry: State, partials: list[Array]) -> State:
+        d_state = [carry[0] + dy, *carry[1:]]
+        if not self.blends:
+            return self.step_back(t, d_state, *partials)
+        d_new = [keep[t] * d for (keep, _), d in zip(self.blends, d_state)]
+        d_old = self.step_back(t, d_new, *partials)
+        return [old + hold[t] * d for old, (_, hold), d in zip(d_old, self.blends, d_state)]

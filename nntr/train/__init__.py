@@ -1,0 +1,1 @@
+"""Graph execution, optimizers and the training loop."""
