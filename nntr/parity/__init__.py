@@ -1,0 +1,1 @@
+"""The judge: node by node, and in lockstep. Results are data; tolerances live here alone."""

@@ -1,0 +1,79 @@
+"""A verdict as data. `nntr verify --json` prints these structures."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nntr.spec.base import Shape
+
+Phase = Literal["forward", "loss", "backward", "update"]
+Check = Literal["anchor", "node", "lockstep"]
+Status = Literal["pass", "mismatch", "inconclusive"]
+EXIT_STATUS = {"pass": 0, "mismatch": 1, "error": 2, "inconclusive": 3}
+
+
+class Mismatch(Struct, kw_only=True):
+    """One wrong tensor, and its worst element."""
+
+    iteration: int
+    layer: str
+    phase: Phase
+    tensor: str
+    kind: str  # output, loss, gradient, dx, weight, input or label
+    address: str
+    check: Check
+    shape: Shape
+    wrong: int
+    size: int
+    index: Shape
+    got: float
+    expected: float
+    allowed: float
+    steps: list[int] | None  # the wrong time steps, where the tensor has a time axis
+    step_count: int
+    gates: list[str] | None  # the wrong gates, where the tensor has gates
+
+
+class Cause(Struct, kw_only=True):
+    """A fault whose replay reproduces the candidate."""
+
+    id: str
+    layers: list[str]
+    summary: str
+    detail: str
+    fix: str
+    reproduces: list[str]  # the phases
+    residual: float  # the largest error left
+    together_with: list[str] = field(default_factory=list)
+
+
+class Finding(Struct, kw_only=True):
+    """One faulty layer, at the first iteration where it is wrong."""
+
+    layer: str
+    mismatches: list[Mismatch]
+    still_correct: list[str]
+    suspects: list[str]  # the layers that the first wrong tensor depends on
+    causes: list[Cause] = field(default_factory=list)
+    unexplained: list[str] = field(default_factory=list)  # the phases that no cause reproduces
+    evidence: str = ""
+
+
+class Result(Struct, kw_only=True):
+    golden: str
+    candidate: str | None = None
+    passed: bool = False
+    status: Status = "mismatch"
+    first: Mismatch | None = None
+    causes: list[str] = field(default_factory=list)
+    judged_against: Literal["numpy", "golden"] = "numpy"
+    findings: list[Finding] = field(default_factory=list)
+    tolerance_to_pass: float | None = None
+    lockstep: Literal["passed", "failed", "not asserted", "not run"] = "not run"
+    iterations: int = 0
+    checked: int = 0  # tensors, over all iterations
+    not_checked: list[str] = field(default_factory=list)
+    too_noisy: list[str] = field(default_factory=list)
+    inconclusive_layers: list[str] = field(default_factory=list)
+    echo: bool = False
+    notes: list[str] = field(default_factory=list)
