@@ -1,0 +1,1 @@
+"""The faults themselves, one module per family."""

@@ -1,0 +1,318 @@
+"""The wrong activation, an approximate one, or the wrong slope."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from nntr.faults.base import Fault, Fit, Misreading, Site, Variant, Variants, when
+from nntr.layers.activations import ACTIVATIONS, Activation, from_formula, sigmoid, tanh
+from nntr.layers.base import Layer
+from nntr.layers.basic import ActivationLayer
+from nntr.spec import basic
+from nntr.spec.recurrent import Recurrent
+from nntr.trace.base import Array
+
+Change = Callable[[Activation], Activation]
+HARD = ("hard_sigmoid", "hard_sigmoid_keras2")
+
+
+def activation_keys(site: Site) -> dict[str, str]:
+    """The layer's elementwise activations, by INI key."""
+    spec = site.spec
+    if isinstance(spec, Recurrent):
+        keys = [
+            k for k in ("hidden_state_activation", "recurrent_activation") if k not in spec.lacks
+        ]
+        return {key: getattr(spec, key) for key in keys}
+    if isinstance(spec, basic.Activation) and spec.activation != "softmax":
+        return {"activation": spec.activation}
+    return {}
+
+
+def _replacements(site: Site, family: str) -> Variants:
+    for key, right in activation_keys(site).items():
+        for wrong in [*ACTIVATIONS, "leaky_relu"]:
+            if wrong != right and _family(key, right, wrong) == family:
+                yield Variant(f"{wrong} for {right}", None, None, **{key: wrong})
+
+
+def _family(key: str, right: str, wrong: str) -> str:
+    if right in HARD and wrong in HARD:
+        return "slope"
+    if {right, wrong} <= {"sigmoid", *HARD}:
+        return "swapped"
+    return "tanh" if wrong == "tanh" and key == "hidden_state_activation" else "other"
+
+
+class GateActivationSwapped(Misreading, id="gate-activation-swapped"):
+    """A hard sigmoid stands in for the sigmoid, or the reverse.
+
+    Fix: Use the model's recurrent_activation; Keras changed its default from hard to smooth.
+    Needs: any gated cell.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _replacements(site, "swapped")
+
+
+class HardSigmoidSlope(Misreading, id="hard-sigmoid-slope"):
+    """The hard sigmoid has the other Keras version's slope.
+
+    Fix: Use 0.2x + 0.5 for a Keras 2 model, and x/6 + 0.5 for a Keras 3 model.
+    Needs: hard-sigmoid gates that are not saturated.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _replacements(site, "slope")
+
+
+class ActivationHardcodedTanh(Misreading, id="activation-hardcoded-tanh"):
+    """The cell uses tanh whatever its activation is set to.
+
+    Fix: Apply hidden_state_activation to the candidate, and in an LSTM to the cell state too.
+    Needs: a cell whose activation is not tanh.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _replacements(site, "tanh")
+
+
+class ActivationWrong(Misreading, id="activation-wrong"):
+    """Another activation is used than the model names.
+
+    Fix: Use the activation in the INI.
+    Needs: any activation.
+    """
+
+    broad = True
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        yield from _replacements(site, "other")
+        keys = activation_keys(site)
+        if len(set(keys.values())) == 2:
+            exchanged = dict(zip(keys, reversed(keys.values())))
+            yield Variant("the two activations are exchanged", None, None, **exchanged)
+
+
+class LeakySlope(Misreading, id="leaky-relu-slope"):
+    """The leaky relu has another slope.
+
+    Fix: Use negative_slope; nntrainer's is 0.01 and Keras's default is 0.2.
+    Needs: leaky_relu with negative inputs.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        if "leaky_relu" in activation_keys(site).values():
+            slope = site.spec.negative_slope
+            yield Variant("slope {}", Fit("negative_slope", slope, slope + 0.1))
+
+
+class Altered(Fault, Layer):
+    """Applies `changes`, by activation name, to the layer's activations."""
+
+    changes: dict[str, Change]
+
+    def activation(self, name: str) -> Activation:
+        correct = super().activation(name)
+        return self.changes[name](correct) if name in self.changes else correct
+
+
+def _each_and_all(
+    site: Site, change: Change, among: Callable[[str], bool], how: str = ""
+) -> Variants:
+    names = list(dict.fromkeys(filter(among, activation_keys(site).values())))
+    for chosen in ([names] if len(names) > 1 else []) + [[name] for name in names]:
+        yield Variant(" and ".join(chosen) + how, changes=dict.fromkeys(chosen, change))
+
+
+def _formula(function: Callable[[Array], Array], correct: Activation) -> Activation:
+    """`function` approximates tanh; a sigmoid is derived from it."""
+    if correct is sigmoid:
+        return correct._replace(apply=from_formula(lambda x: 0.5 + 0.5 * function(0.5 * x)))
+    return correct._replace(apply=from_formula(function))
+
+
+def _table(step: float, lookup: str, correct: Activation) -> Activation:
+    def look_up(x: Array) -> Array:
+        if lookup == "interpolated":
+            below = np.floor(x / step) * step
+            return correct(below) + (x - below) / step * (correct(below + step) - correct(below))
+        return correct(_ROUNDINGS[lookup](x / step) * step)
+
+    return correct._replace(apply=from_formula(look_up))
+
+
+def _rational(top: list[int], bottom: list[int], x: Array) -> Array:
+    return np.clip(x * np.polyval(top, x * x) / np.polyval(bottom, x * x), -1, 1)
+
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "nearest": np.round,
+    "rounded down": np.floor,
+    "truncated": np.trunc,
+}
+_TABLE_STEPS = (32, 4, 8, 16, 64, 128, 256, 10, 20, 25, 50, 100)  # entries per unit of x
+_FORMULAS: dict[str, Callable[[Array], Array]] = {
+    "x(27 + x²)/(27 + 9x²)": partial(_rational, [1, 27], [9, 27]),
+    "the [3/2] Padé form": partial(_rational, [1, 15], [6, 15]),
+    "the [3/4] Padé form": partial(_rational, [10, 105], [1, 45, 105]),
+    "the [5/4] Padé form": partial(_rational, [1, 105, 945], [15, 420, 945]),
+    "x - x³/3": lambda x: x - x**3 / 3,
+    "x - x³/3 + 2x⁵/15": lambda x: x - x**3 / 3 + 2 * x**5 / 15,
+    "a clip to [-1, 1]": lambda x: np.clip(x, -1, 1),
+    "x/(1 + |x|)": lambda x: x / (1 + np.abs(x)),
+    "x/√(1 + x²)": lambda x: x / np.sqrt(1 + x * x),
+}
+
+
+def _approximations() -> Iterator[tuple[str, Change]]:
+    for lookup in ("interpolated", *_ROUNDINGS):
+        for entries in _TABLE_STEPS:
+            yield f"a table with step 1/{entries}, {lookup}", partial(_table, 1 / entries, lookup)
+    for label, function in _FORMULAS.items():
+        yield label, partial(_formula, function)
+    yield "x/(2 + 2|x|) + 1/2", partial(_formula, lambda x: 2 * x / (1 + np.abs(2 * x)))
+
+
+def _smooth(name: str) -> bool:
+    return name in ("tanh", "sigmoid")
+
+
+class ActivationApproximated(Altered, id="activation-approximated"):
+    """tanh or the sigmoid is approximated.
+
+    Fix: Use the exact function or, if the approximation is meant, verify with --tolerance.
+    Needs: tanh or a sigmoid.
+    """
+
+    broad = True
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        if any(map(_smooth, activation_keys(site).values())):
+            for label, change in _approximations():
+                yield from _each_and_all(site, change, _smooth, f" as {label}")
+
+
+class SwishInPlace(Altered, id="swish-in-place"):
+    """Swish overwrites x with its sigmoid before it multiplies by x.
+
+    Fix: Keep x until the product x·sigmoid(x) is formed.
+    Needs: swish.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        def squared(correct: Activation) -> Activation:
+            return correct._replace(apply=from_formula(lambda x: sigmoid(x) ** 2))
+
+        return _each_and_all(site, squared, lambda name: name == "swish")
+
+
+def slope_at_output(correct: Activation) -> Activation:
+    return correct._replace(slope=lambda x, y: correct.slope(y, correct(y)))
+
+
+def slope_missing(correct: Activation) -> Activation:
+    return correct._replace(slope=ACTIVATIONS["none"].slope)
+
+
+def slope_of_the_other(correct: Activation) -> Activation:
+    return correct._replace(slope=(sigmoid if correct.slope is tanh.slope else tanh).slope)
+
+
+class DerivativeTwice(Altered, id="activation-derivative-twice", stage="backward"):
+    """The derivative applies tanh or the sigmoid again to a value that is already activated.
+
+    Fix: From the output y, the slope is 1 - y² for tanh and y(1 - y) for the sigmoid.
+    Needs: tanh or a sigmoid.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _each_and_all(site, slope_at_output, _smooth)
+
+
+class DerivativeAtOutput(Altered, id="derivative-at-output", stage="backward"):
+    """The activation's derivative is evaluated at its output instead of its input.
+
+    Fix: Keep the activation's input, and give that to the derivative formula.
+    Needs: softplus, elu, selu, mish, swish, gelu or a hard sigmoid.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        same = ("none", "relu", "leaky_relu", "tanh", "sigmoid")
+        return _each_and_all(site, slope_at_output, lambda name: name not in same)
+
+
+class DerivativeAtInput(Altered, id="derivative-at-input", stage="backward"):
+    """A slope formula that expects the activation's output is given its input.
+
+    Fix: Give 1 - y² and y(1 - y) the activated value.
+    Needs: tanh or a sigmoid.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        def at_input(correct: Activation) -> Activation:
+            return Activation(correct.apply, lambda x, y: correct.slope(x, x), True)
+
+        return _each_and_all(site, at_input, _smooth)
+
+
+class DerivativeMissing(Altered, id="activation-derivative-missing", stage="backward"):
+    """The backward pass leaves out the activation's slope.
+
+    Fix: Multiply the incoming derivative by the slope.
+    Needs: any activation.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _each_and_all(site, slope_missing, lambda name: name != "none")
+
+
+class DerivativeWrong(Altered, id="activation-derivative-wrong", stage="backward"):
+    """The backward pass uses another slope formula than its activation's.
+
+    Fix: Differentiate the activation that the forward pass applies.
+    Needs: any activation.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        slopes: dict[str, Callable[[Array, Array], Array]] = {
+            "1 - y²": tanh.slope,
+            "y(1 - y)": sigmoid.slope,
+            "1 - y": lambda x, y: 1 - y,
+            "1 + y²": lambda x, y: 1 + y * y,
+            "y": lambda x, y: y.copy(),
+            "0 below zero and 1 above": lambda x, y: np.heaviside(y, 0),
+        }
+        for name in dict.fromkeys(activation_keys(site).values()):
+            for label, slope in slopes.items():
+                if name not in ACTIVATIONS or slope is not ACTIVATIONS[name].slope:
+                    change = partial(Activation._replace, slope=slope)
+                    yield Variant(f"{label} for {name}", changes={name: change})
+
+
+class SoftmaxDiagonal(Fault, ActivationLayer, id="softmax-derivative-diagonal", stage="backward"):
+    """The softmax's derivative keeps only the diagonal of its Jacobian.
+
+    Fix: Compute y·(dy - Σ dy·y) over the last axis.
+    Needs: a softmax layer that is not folded into the loss.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return when(site.spec.activation == "softmax")
+
+    def softmax_back(self, y: Array, dy: Array) -> Array:
+        return dy * y * (1 - y)

@@ -1,0 +1,88 @@
+"""Mistakes in a loss or in its derivative."""
+
+from itertools import combinations
+from math import prod
+
+from nntr.faults.base import SCALE, Fault, Fit, Site, Tampering, Variant, Variants, when
+from nntr.layers import losses
+from nntr.layers.base import Derivatives, Weights
+from nntr.spec.losses import Loss
+from nntr.trace.base import Array
+
+
+class ScaledLoss(Tampering):
+    factor: float
+    in_value = in_derivative = True
+
+    def outputs(self, outputs: list[Array]) -> list[Array]:
+        return [outputs[0] * self.factor] if self.in_value else outputs
+
+    def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
+        return [dxs[0] * self.factor] if self.in_derivative else dxs, gradients
+
+
+def _placements(how: str, fit: Fit | None = None, **settings: float) -> Variants:
+    yield Variant(f"the loss and its derivative {how}", fit, None, **settings)
+    yield Variant(f"the loss {how}", fit, None, in_derivative=False, **settings)
+    yield Variant(f"its derivative {how}", fit, "backward", in_value=False, **settings)
+
+
+def _sizes(site: Site) -> dict[int, str]:
+    batch, channels, steps, width = site.x
+    named = {"batch": batch, "steps": channels * steps, "outputs": width}
+    axes = [name for name, size in named.items() if size > 1]
+    sets = [chosen for count in (3, 2, 1) for chosen in combinations(axes, count)]
+    return {prod(named[name] for name in chosen): " x ".join(chosen) for chosen in sets}
+
+
+class LossSumNotMean(ScaledLoss, id="loss-sum-not-mean"):
+    """The loss or its derivative is summed where it should be averaged.
+
+    Fix: Divide both by the number of elements, or for a softmax by the number of rows.
+    Needs: a batch, steps or outputs above one, all three different.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        for size, label in _sizes(site).items() if isinstance(site.spec, Loss) else ():
+            yield from _placements(f"times {size} ({label})", factor=size)
+
+
+class LossAveragedTwice(ScaledLoss, id="loss-averaged-twice"):
+    """The loss or its derivative is divided by a size once too often.
+
+    Fix: Divide once, in the loss.
+    Needs: a batch, steps or outputs above one, all three different.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        for size, label in _sizes(site).items() if isinstance(site.spec, Loss) else ():
+            yield from _placements(f"divided by {size} ({label})", factor=1 / size)
+
+
+class LossScaled(ScaledLoss, id="loss-scaled"):
+    """The loss or its derivative is multiplied by a constant.
+
+    Fix: Follow docs/layers.md; the derivative of mse is 2(y - t)/size.
+    Needs: any loss.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return _placements("times {}", SCALE) if isinstance(site.spec, Loss) else []
+
+
+class MaskedLossDenominator(Fault, losses.Loss, id="masked-loss-denominator"):
+    """The masked loss is divided by all the steps.
+
+    Fix: Divide by the number of steps that are not padding.
+    Needs: a masked sequence output.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return when(site.node.masks)
+
+    def real_share(self, mask: Array) -> float:
+        return 1.0

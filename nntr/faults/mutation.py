@@ -1,0 +1,70 @@
+"""The mutation score: which of the catalogue's faults would a set of goldens miss?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from nntr.errors import require
+from nntr.faults.base import Fault
+from nntr.faults.catalogue import FAULTS
+from nntr.faults.injection import Injection, build, injections
+from nntr.parity.evidence import Evidence
+from nntr.parity.judge import judge
+from nntr.parity.local import NodeCheck
+from nntr.parity.tolerance import STRICT
+from nntr.trace.base import MemoryTrace, Trace
+from nntr.train.training import Training
+
+
+class Score(Struct):
+    caught: list[str]
+    missed: list[str]
+    caught_by: dict[str, str]  # the first golden that catches each fault
+    exposed_by: dict[str, str]  # for each missed fault, the kind of case that would catch it
+
+
+def mutant(golden: Trace, faults: Sequence[Injection]) -> Trace:
+    """What a float32 port with these faults would write, in the golden's format."""
+    graph = golden.graph
+    training = Training(graph, golden.initial, *build(graph, faults, np.float32))
+    frames = [
+        {key: frame[key] for key in golden.held(iteration) if key in frame}
+        for iteration, frame in enumerate(training.follow(golden))
+    ]
+    trace = MemoryTrace("the mutant", graph, golden.initial, frames)
+    trace.format = golden.format
+    return trace
+
+
+def usual_spellings(golden: Trace, fault: type[Fault]) -> Iterator[Injection]:
+    """The fault's first variant, in each place where it could sit."""
+    seen: set[str] = set()
+    for injection in injections(golden.graph, golden.graph.nodes, [fault]):
+        if seen.isdisjoint(injection.places):
+            seen.update(injection.places)
+            yield injection
+
+
+@np.errstate(all="ignore")
+def catches(golden: Trace, injection: Injection) -> bool:
+    check = NodeCheck(Evidence(golden, mutant(golden, [injection])), STRICT)
+    check.run(stop_at_first=True)
+    return bool(check.mismatches)
+
+
+def mutation_score(goldens: Sequence[Trace]) -> Score:
+    for golden in goldens:
+        passes = judge(golden).result.status != "mismatch"
+        require(passes, f"{golden.name}: fails verification itself, so it would catch anything")
+    score = Score([], [], {}, {})
+    for fault in FAULTS:
+        for golden in goldens:
+            if any(catches(golden, injection) for injection in usual_spellings(golden, fault)):
+                score.caught.append(fault.id)
+                score.caught_by[fault.id] = golden.name
+                break
+        else:
+            score.missed.append(fault.id)
+            score.exposed_by[fault.id] = fault.sentences()[2]
+    return score

@@ -1,0 +1,104 @@
+"""Search the catalogue for the faults that reproduce a trial: singles first, then pairs."""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from nntr.faults.injection import Injection
+from nntr.faults.trial import Match, Trial, length
+from nntr.trace.base import Array
+
+PAIR_SEEDS = 4  # how many of the closest single faults are paired with the others
+FIT_ROUNDS = 12
+
+
+class Search:
+    """`known` faults, found elsewhere in the candidate, are part of every replay."""
+
+    def __init__(self, trial: Trial, known: list[Injection], deadline: float) -> None:
+        self.trial, self.known, self.deadline = trial, known, deadline
+        self.tried = 0
+        self.closest: list[tuple[float, Injection]] = []
+
+    def run(self, suspects: list[Injection]) -> list[Match]:
+        """Every hypothesis of the simplest tier that has one."""
+        fixed = [injection for injection in suspects if not injection.variant.fit]
+        common = [injection for injection in fixed if not injection.fault.broad]
+        broad = [injection for injection in fixed if injection.fault.broad]
+        fitted = [injection for injection in suspects if injection.variant.fit]
+        error = self.trial.screen(self.known)
+        for tier in (common, fitted, broad):
+            if matches := self._each([], tier, error, self.closest):
+                return matches
+        for seed in self._seeds(_distance(error)):
+            partners = [other for other in common + fitted if _compatible(seed, other)]
+            if matches := self._each([seed], partners, self.trial.screen([*self.known, seed]), []):
+                fixed_only = [match for match in matches if not match.faults[-1].variant.fit]
+                return fixed_only or matches
+        return []
+
+    def _each(
+        self,
+        first: list[Injection],
+        suspects: Iterable[Injection],
+        error: Array,
+        distances: list[tuple[float, Injection]],
+    ) -> list[Match]:
+        matches, base = [], self.known + first
+        for injection in suspects:
+            if time.monotonic() > self.deadline:
+                break
+            self.tried += 1
+            if injection.variant.fit:
+                injection, screened = self._fit(base, injection, error)
+            else:
+                screened = self.trial.screen([*base, injection])
+            distances.append((_distance(screened), injection))
+            if match := self.trial.confirm([*base, injection], screened):
+                matches.append(match._replace(faults=[*first, injection]))
+        return matches
+
+    def _fit(
+        self, base: list[Injection], injection: Injection, error: Array
+    ) -> tuple[Injection, Array]:
+        """Least squares in one number, by secant steps from the correct value."""
+        fit = injection.variant.fit
+        assert fit
+        best, residual, number = fit.correct, error, fit.example
+        for _ in range(FIT_ROUNDS):
+            try:
+                probe = self.trial.screen([*base, injection._replace(number=number)])
+            except (ArithmeticError, ValueError):  # the number left its domain
+                break
+            slope = (probe - residual) / (number - best)
+            if length(probe) < length(residual):
+                best, residual = number, probe
+            steepness = float(slope @ slope)
+            move = -float(slope @ residual) / steepness if steepness > 0 else 0.0
+            promised = length(residual + move * slope)
+            number = best + move
+            if not promised < 0.9 * length(residual) or number == best:
+                break
+        return injection._replace(number=best), residual
+
+    def _seeds(self, start: float) -> list[Injection]:
+        """The single faults that come closest, one of each kind."""
+        seeds: dict[str, Injection] = {}
+        nearer = [entry for entry in self.closest if entry[0] < start - 0.05]
+        for _, injection in sorted(nearer, key=lambda entry: entry[0]):
+            seeds.setdefault(injection.fault.id, injection)
+        return list(seeds.values())[:PAIR_SEEDS]
+
+
+def _distance(screened: Array) -> float:
+    """Logarithmic, so that reproducing some values exactly counts for more than nearing all."""
+    return float(np.log1p(np.abs(screened)).mean())
+
+
+def _compatible(first: Injection, second: Injection) -> bool:
+    """Two overrides of one object cannot hold different values under one name."""
+    if first.fault is second.fault and first.places.keys() == second.places.keys():
+        return first.variant is not second.variant and first.wraps
+    clash = first.settings(next(iter(first.places))).keys() & second.variant.settings.keys()
+    return first.wraps or second.wraps or not clash

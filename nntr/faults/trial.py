@@ -1,0 +1,121 @@
+"""Replay a set of faults, and measure how well it reproduces some of a candidate's tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nntr.faults.injection import Injection, build
+from nntr.parity.evidence import Scope
+from nntr.parity.local import NodeCheck
+from nntr.parity.measure import magnitudes
+from nntr.parity.replay import Replay
+from nntr.trace.base import Array, Frame
+from nntr.train.training import Training
+
+# A faulty layer rounds differently from the correct one, for which the allowance was measured.
+REPLAY_MARGIN = 4
+UNEXPLAINED_SHARE = 0.1  # of the error, at most, may remain
+MIN_DIGITS = 6  # of agreement, summed over the wrong values, or a match could be chance
+
+
+class Match(NamedTuple):
+    faults: list[Injection]
+    residual: float  # the largest error left
+
+
+class Trial:
+    """`keys` are one stage of one layer. Their first wrong iteration screens each hypothesis."""
+
+    def __init__(self, check: NodeCheck, keys: list[str], own_training: bool = False) -> None:
+        self.check, self.evidence, self.graph = check, check.evidence, check.graph
+        self.keys, self.own_training = keys, own_training
+        columns = [check.columns[key] for key in keys]
+        wrong = check.wrong[:, columns].any(axis=1)
+        self.first = int(np.argmax(wrong))
+        moment = self.evidence.at(self.first)
+        self.scope = self.evidence.scope(keys, moment.got)
+        self.iterations = np.flatnonzero(check.checked[:, columns].any(axis=1)).tolist()
+        if check.stopped_at is not None:
+            self.iterations = [
+                i for i in self.iterations if i < check.stopped_at or i == self.first
+            ]
+        if own_training:
+            self.scope = Scope(tuple(self.graph.nodes), True, True)
+        elif not self.first and self.evidence.at(self.iterations[-1]).borrowed:
+            # With its fault, the candidate's own later weights would no longer be the golden's.
+            self.iterations = [0]
+        self._targets: dict[int, tuple[list[str], Array, Array]] = {}
+        self.error = self.screen([])
+        self._wrong_values = int((~(np.abs(self.error) * REPLAY_MARGIN <= 1)).sum())
+        self._wrong_values *= int(wrong[self.iterations].sum())
+
+    def _target(self, iteration: int) -> tuple[list[str], Array, Array]:
+        """The keys that the candidate holds, their values, and each value's allowance."""
+        if iteration in self._targets:
+            return self._targets[iteration]
+        check, got = self.check, self.evidence.at(iteration).got
+        keys = [key for key in self.keys if check.checked[iteration, check.columns[key]]]
+        allowances = []
+        for key, size in zip(keys, magnitudes([got[key] for key in keys])):
+            slack, allowed = check.slack(key), check.allowed[iteration, check.columns[key]]
+            own = slack * np.abs(got[key]) if slack else check.rule.relative * size
+            allowance = REPLAY_MARGIN * np.maximum(allowed, own) + check.rule.underflow
+            allowances.append(np.broadcast_to(allowance, got[key].shape))
+        values = np.concatenate([got[key] for key in keys], axis=None)
+        target = keys, values, np.concatenate(allowances, axis=None)
+        if iteration == self.first:
+            self._targets[iteration] = target
+        return target
+
+    def _frames(
+        self, faults: Sequence[Injection], wanted: list[int]
+    ) -> Iterator[tuple[int, Frame]]:
+        scope, golden = self.scope, self.evidence.golden
+        network, optimizer = build(self.graph, faults, np.float64, scope.nodes)
+        training = (
+            Training(self.graph, golden.initial, network, optimizer) if self.own_training else None
+        )
+        replay = Replay(self.evidence, network, optimizer if scope.updates else None)
+        remembers = training or any(injection.fault.remembers for injection in faults)
+        for iteration in range(wanted[-1] + 1) if remembers else wanted:
+            if training:
+                frame = training.step(golden.feeds(iteration))
+            else:
+                frame = replay.frame(iteration, scope.backward)
+            if iteration in wanted:
+                yield iteration, frame
+
+    def _misses(self, iteration: int, frame: Frame) -> tuple[Array, Array]:
+        keys, values, allowances = self._target(iteration)
+        weights = self.evidence.at(iteration).weights
+        replayed = [frame[key] if key in frame else weights[key] for key in keys]
+        return values - np.concatenate(replayed, axis=None), allowances
+
+    def screen(self, faults: Sequence[Injection]) -> Array:
+        """What `faults` leave unexplained at the first wrong iteration, in allowances."""
+        [(iteration, frame)] = self._frames(faults, [self.first])
+        misses, allowances = self._misses(iteration, frame)
+        return misses / allowances
+
+    def confirm(self, faults: list[Injection], screened: Array) -> Match | None:
+        """Do `faults` reproduce the candidate at every iteration, beyond chance?"""
+        if not np.abs(screened).max() <= 1:
+            return None
+        left = max(length(screened) / length(self.error), 1e-7)
+        free_numbers = sum(injection.variant.fit is not None for injection in faults)
+        digits = -math.log10(left) * (self._wrong_values - free_numbers)
+        if not (left <= UNEXPLAINED_SHARE and digits >= MIN_DIGITS):
+            return None
+        residual = 0.0
+        for iteration, frame in self._frames(faults, self.iterations):
+            misses, allowances = self._misses(iteration, frame)
+            if not (np.abs(misses) <= allowances).all():
+                return None
+            residual = max(residual, float(np.abs(misses).max()))
+        return Match(faults, residual)
+
+
+def length(vector: Array) -> float:
+    return math.sqrt(vector @ vector)
