@@ -1,0 +1,3 @@
+from nntr.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Get a candidate trace from the user's code: a program, or Python layers."""

@@ -1,0 +1,135 @@
+"""`--impl`: train the golden's model with the user's Python layers in place of ours."""
+
+import importlib
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from nntr.errors import InputError, NotApplicable, located, require, unknown
+from nntr.layers import LAYERS, Layer
+from nntr.layers.base import Derivatives, Forward, Weights
+from nntr.spec.graph import Graph, Node
+from nntr.trace.base import Array, Frame, Trace, iteration_slots
+from nntr.trace.info import InfoTrace, write_frames
+from nntr.trace.named import fits
+from nntr.train.network import Network
+from nntr.train.training import Training
+
+
+@contextmanager
+def python_trace(golden: Trace, impl: str | Mapping[str, type]) -> Iterator[tuple[Trace, str]]:
+    """The trace, and a note on which layers were the user's."""
+    graph, name = golden.graph, impl if isinstance(impl, str) else "the Python layers"
+    with TemporaryDirectory(prefix="nntr-", ignore_cleanup_errors=True) as folder:
+        with located(f"--impl {name}"):
+            classes = _classes(impl)
+            theirs = {
+                node.name: _UserLayer(graph, node, classes[node.spec.type])
+                for node in graph.nodes
+                if node.spec.type in classes
+            }
+        if not theirs:
+            raise NotApplicable(f"{golden.name}: has no {' or '.join(classes)} layer")
+        with located(f"{golden.name}: --impl {name}"):
+            network = Network(graph, layers=theirs)
+            with np.errstate(all="ignore"):
+                network.propagate(golden.initial, golden.feeds(0), backward=False)
+            trains = all(layer.has_backward for layer in theirs.values())
+            slots = [s for s in iteration_slots(graph) if trains or s.kind in ("output", "loss")]
+            training = Training(graph, golden.initial, network)
+            frames = training.follow(golden) if trains else _infer(golden, network)
+            path = Path(folder, "candidate.info")
+            with path.open("wb") as file:
+                write_frames(file, slots, frames)
+        trace = InfoTrace(path, graph, slots)
+        trace.name = name
+        yield trace, f"Your code ran {', '.join(theirs)}; the other layers were ours."
+
+
+def _infer(golden: Trace, network: Network) -> Iterator[Frame]:
+    for iteration in range(golden.iterations):
+        with np.errstate(all="ignore"):
+            weights = golden.weights_before(iteration)
+            frame = network.propagate(weights, golden.feeds(iteration), backward=False)
+        yield frame
+
+
+def _classes(impl: str | Mapping[str, type]) -> Mapping[str, type]:
+    found: Any = impl
+    if isinstance(impl, str):
+        module, _, name = impl.rpartition(":")
+        require(module and name, "must be MODULE:NAME or FILE.py:NAME")
+        sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
+        try:
+            with _users_code("importing it"):
+                is_file = module.endswith(".py")
+                names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+        finally:
+            sys.path.pop(0)
+        if name not in names:
+            raise unknown("name", name, names)
+        found = names[name]
+    require(isinstance(found, Mapping) and found, "must be a dict from layer types to classes")
+    for layer_type in found:
+        if layer_type not in LAYERS:
+            raise unknown("layer type", str(layer_type), LAYERS)
+    return found
+
+
+@contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(place.filename).name}:{place.lineno}"
+        raise InputError(f"{doing} raised {type(error).__name__} at {where}: {error}") from error
+
+
+class _UserLayer(Layer):
+    """Gives the user's layer copies to work on, and checks the form of what it returns."""
+
+    def __init__(self, graph: Graph, node: Node, kind: type) -> None:
+        super().__init__(node.spec)
+        self.graph, self.node, self.has_backward = graph, node, False
+        self.kind, self.calls = kind, 0
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        node = self.node
+        with _users_code(f"{node.name}'s forward pass"):
+            if self.calls < 2:  # the first call only probes, and must leave no state behind
+                self.theirs = self.kind(node.spec)
+            self.calls += 1
+            own = {name: weight.copy() for name, weight in weights.items()}
+            outputs, back = self.theirs.forward([x.copy() for x in inputs], own, mask)
+            running = [node.weights[name] for name in node.spec.running()]
+            outputs = self._checked(outputs, node.outputs + running)
+        self.has_backward = back is not None
+
+        def checked_back(dys: list[Array]) -> Derivatives:
+            with _users_code(f"{node.name}'s backward pass"):
+                dxs, gradients = back([dy.copy() for dy in dys])
+                listed = [gradients[name] for name in node.gradients]
+                named = zip(node.gradients, self._checked(listed, list(node.gradients.values())))
+                return self._checked(dxs, node.derivatives), dict(named)
+
+        return outputs, checked_back
+
+    def _checked(self, arrays: Any, keys: list[str]) -> list[Array]:
+        listed = isinstance(arrays, list | tuple) and len(arrays) == len(keys)
+        require(listed, f"expected a list of {len(keys)} arrays: {', '.join(keys)}")
+        checked = []
+        for values, key in zip(arrays, keys):
+            array, slot = np.array(values, np.float32), self.graph.slots[key]
+            require(fits(array.shape, slot), f"{key} has shape {array.shape}, not {slot.shape}")
+            checked.append(array.reshape(slot.shape))
+        return checked
