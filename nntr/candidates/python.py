@@ -1,9 +1,5 @@
 """`--impl`: train the golden's model with the user's Python layers in place of ours."""
 
-import importlib
-import runpy
-import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nntr.errors import InputError, NotApplicable, located, require, unknown
+from nntr.errors import NotApplicable, located, require, unknown
 from nntr.layers import LAYERS, Layer
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.spec.graph import Graph, Node
@@ -21,6 +17,7 @@ from nntr.trace.info import InfoTrace, write_frames
 from nntr.trace.named import fits
 from nntr.train.network import Network
 from nntr.train.training import Training
+from nntr.users_code import import_name, users_code
 
 
 @contextmanager
@@ -62,37 +59,12 @@ def _infer(golden: Trace, network: Network) -> Iterator[Frame]:
 
 
 def _classes(impl: str | Mapping[str, type]) -> Mapping[str, type]:
-    found: Any = impl
-    if isinstance(impl, str):
-        module, _, name = impl.rpartition(":")
-        require(module and name, "must be MODULE:NAME or FILE.py:NAME")
-        sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
-        try:
-            with _users_code("importing it"):
-                is_file = module.endswith(".py")
-                names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-        finally:
-            sys.path.pop(0)
-        if name not in names:
-            raise unknown("name", name, names)
-        found = names[name]
+    found = import_name(impl) if isinstance(impl, str) else impl
     require(isinstance(found, Mapping) and found, "must be a dict from layer types to classes")
     for layer_type in found:
         if layer_type not in LAYERS:
             raise unknown("layer type", str(layer_type), LAYERS)
     return found
-
-
-@contextmanager
-def _users_code(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{Path(place.filename).name}:{place.lineno}"
-        raise InputError(f"{doing} raised {type(error).__name__} at {where}: {error}") from error
 
 
 class _UserLayer(Layer):
@@ -105,7 +77,7 @@ class _UserLayer(Layer):
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         node = self.node
-        with _users_code(f"{node.name}'s forward pass"):
+        with users_code(f"{node.name}'s forward pass"):
             if self.calls < 2:  # the first call only probes, and must leave no state behind
                 self.theirs = self.kind(node.spec)
             self.calls += 1
@@ -116,7 +88,7 @@ class _UserLayer(Layer):
         self.has_backward = back is not None
 
         def checked_back(dys: list[Array]) -> Derivatives:
-            with _users_code(f"{node.name}'s backward pass"):
+            with users_code(f"{node.name}'s backward pass"):
                 dxs, gradients = back([dy.copy() for dy in dys])
                 listed = [gradients[name] for name in node.gradients]
                 named = zip(node.gradients, self._checked(listed, list(node.gradients.values())))

@@ -1,4 +1,4 @@
-"""List the faults that could sit in some nodes, and build a network and optimizer that have them."""
+"""List the faults that could sit in some nodes, and build a network and optimizer with them."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache

@@ -1,0 +1,152 @@
+"""A Keras model as a flat list of layer calls, with nested models opened up."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from nntr.errors import require
+from recorder.framework import keras
+
+Layer = Any
+
+
+class Call(NamedTuple):
+    layer: Layer
+    inputs: list[int]  # tensors by number: x, then any states
+    outputs: list[int]
+    keywords: dict[str, Any]  # those that are no inputs
+
+
+class Source(NamedTuple):
+    """A model input."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    tensor: int
+
+
+class FlatModel:
+    """Calls are in an order that can be run. The caller's layers are read, never called."""
+
+    def __init__(self, inputs: list[Any]) -> None:
+        self._numbers = count()
+        self.sources = [
+            Source(x._keras_history.operation.name, tuple(x.shape), next(self._numbers))
+            for x in inputs
+        ]
+        self.calls: list[Call] = []
+        self.outputs: list[int] = []
+        self.output_names: list[str] = []
+
+    def consumers(self, tensor: int) -> list[Layer]:
+        return [call.layer for call in self.calls if tensor in call.inputs]
+
+    def chain(self, layers: list[Layer], tensors: list[int], keywords: dict[str, Any]) -> list[int]:
+        for layer in layers:
+            tensors = self._call(layer, tensors, 1, keywords)
+        return tensors
+
+    def graph(
+        self, inputs: list[Any], outputs: list[Any], tensors: list[int], keywords: dict[str, Any]
+    ) -> list[int]:
+        numbers = {id(x): number for x, number in zip(inputs, tensors)}
+        for node in _nodes(outputs, set(numbers)):
+            arguments, others = _split_arguments(node)
+            given = [numbers[id(x)] for x in arguments]
+            made = self._call(node.operation, given, len(node.outputs), keywords | others)
+            numbers |= {id(y): number for y, number in zip(node.outputs, made)}
+        return [numbers[id(y)] for y in outputs]
+
+    def _call(
+        self, layer: Layer, tensors: list[int], outputs: int, keywords: dict[str, Any]
+    ) -> list[int]:
+        if type(layer) is keras.Sequential:
+            return self.chain(layer.layers, tensors, keywords)
+        if _is_functional(layer):
+            return self.graph(layer.inputs, layer.outputs, tensors, keywords)
+        self.calls.append(
+            Call(layer, tensors, [next(self._numbers) for _ in range(outputs)], keywords)
+        )
+        return self.calls[-1].outputs
+
+
+def _is_functional(layer: Layer) -> bool:
+    return isinstance(layer, keras.Function) and type(layer).__module__.startswith("keras.")
+
+
+def _split_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A call's tensors, and its other keywords. A mask that Keras passed is left out."""
+    keywords = {k: v for k, v in node.arguments.kwargs.items() if keras.tree.flatten(v) != [None]}
+    named = [
+        keywords.pop(k)
+        for k in ("inputs", "sequences", "initial_state", "states", "state")
+        if k in keywords
+    ]
+    tensors = [x for x in keras.tree.flatten([node.arguments.args, named]) if x is not None]
+    symbolic = all(isinstance(x, keras.KerasTensor) for x in tensors)
+    require(symbolic, f"{node.operation.name} is called on a constant, which is not implemented")
+    own_masks = {id(getattr(x, "_keras_mask", None)) for x in tensors} | {id(None)}
+    if all(id(mask) in own_masks for mask in keras.tree.flatten(keywords.get("mask"))):
+        keywords.pop("mask", None)
+    return tensors, keywords
+
+
+def _nodes(outputs: list[Any], known: set[int]) -> Iterator[Any]:
+    """Keras's nodes, each after those that feed it."""
+    stack = [(y, False) for y in reversed(outputs)]
+    while stack:
+        tensor, ready = stack.pop()
+        if id(tensor) in known:
+            continue
+        operation, index, _ = tensor._keras_history
+        require(
+            not isinstance(operation, keras.layers.InputLayer),
+            f"{tensor.name} is not among the inputs",
+        )
+        node = operation._inbound_nodes[index]
+        if ready:
+            known.update(map(id, node.outputs))
+            yield node
+        else:
+            stack.append((tensor, True))
+            stack += [(x, False) for x in reversed(_split_arguments(node)[0])]
+
+
+def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatModel:
+    if model is None:
+        require(inputs is not None and outputs is not None, "give a model, or inputs and outputs")
+    else:
+        require(inputs is None and outputs is None, "give a model or inputs and outputs, not both")
+    if isinstance(model, list | tuple) or type(model) is keras.Sequential:
+        source, layers = _chain_of(model, input_shape)
+        flat = FlatModel([source])
+        flat.outputs = flat.chain(layers, [0], {})
+        flat.output_names = [layers[-1].name]
+        return flat
+    if model is not None:
+        require(
+            _is_functional(model), f"{type(model).__name__} is no Sequential or functional model"
+        )
+        inputs, outputs = model.inputs, model.outputs
+    inputs, outputs = keras.tree.flatten(inputs), keras.tree.flatten(outputs)
+    flat = FlatModel(inputs)
+    flat.outputs = flat.graph(inputs, outputs, list(range(len(inputs))), {})
+    flat.output_names = [y._keras_history.operation.name for y in outputs]
+    if isinstance(getattr(model, "output", None), dict):
+        flat.output_names = sorted(model.output)
+    return flat
+
+
+def _chain_of(model: Any, input_shape: Any) -> tuple[Any, list[Layer]]:
+    listed = isinstance(model, list | tuple)
+    layers = list(model) if listed else model.layers
+    if layers and isinstance(layers[0], keras.KerasTensor | keras.layers.InputLayer):
+        first = layers.pop(0)
+        source = first if isinstance(first, keras.KerasTensor) else first.output
+    elif not listed and model.built:
+        [source] = model.inputs
+    else:
+        require(input_shape, "the model must start with keras.Input, or be given an input_shape")
+        source = keras.Input(batch_shape=input_shape, name="input")
+    require(layers, "the model has no layer")
+    return source, layers

@@ -1,0 +1,154 @@
+"""The `nntr-record` command."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nntr import limits
+from nntr.command import run
+from nntr.errors import InputError, located, require, unknown
+from nntr.trace import containers
+from nntr.trace.base import Array
+from nntr.users_code import import_name, users_code
+from recorder.files.saved import MALFORMED, Saved, open_saved
+from recorder.quiet import quietly
+
+FILE = click.Path(path_type=Path)
+POSITIVE = click.IntRange(min=1)
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("model")
+@click.option(
+    "-o", "--output", "stem", required=True, metavar="STEM", help="Write STEM.ini and STEM.info."
+)
+@click.option("--architecture", type=FILE, help="The model's JSON, for a file of weights alone.")
+@click.option(
+    "--data", type=FILE, help="An .npz with your batch: x and y, or arrays named by layer."
+)
+@click.option("--batch", type=POSITIVE, help="The batch size; with --data, its first rows.")
+@click.option("--time", type=POSITIVE, help="The number of time steps.")
+@click.option("--iterations", type=click.IntRange(1, limits.ITERATIONS), help="[default: 10]")
+@click.option("--loss", metavar="NAME[,NAME...]", help="Replace the loss, or each output's.")
+@click.option("--optimizer", metavar="NAME[:RATE]", help="Replace it: sgd, adam, adamw or rmsprop.")
+@click.option("--drop-constraints", is_flag=True, help="Train without the weights' constraints.")
+@click.option("--seed", type=click.IntRange(min=0), help="For the inputs and labels. [default: 0]")
+@click.version_option(package_name="nntr-parity")
+def nntr_record(
+    model: str,
+    stem: str,
+    architecture: Path | None,
+    data: Path | None,
+    iterations: int | None,
+    loss: str | None,
+    optimizer: str | None,
+    drop_constraints: bool,
+    **sizes: int | None,
+) -> None:
+    """Record a golden from MODEL: a .keras, .h5 or .hdf5 file, or FILE.py:function."""
+    require(not model.endswith(".py"), f"{model}: name the function too, as {model}:function")
+    require(
+        Path(stem).name and not stem.endswith("/"),
+        f"{stem}: -o takes the files' name without suffix",
+    )
+    from_code = model.rpartition(":")[0].endswith(".py")
+    require(not (from_code and architecture), "--architecture is for a file of weights")
+    require(not (data and sizes["time"]), "--time cannot change the arrays of --data")
+    saved = None if from_code else open_saved(Path(model), architecture)
+    arrays = _read_data(data, sizes["batch"]) if data else {}
+    losses = [name.strip() for name in loss.split(",")] if loss else None
+    with quietly():
+        from recorder.recording import record
+
+        with located(model):
+            keywords = _model_keywords(
+                model, saved, arrays, losses, _optimizer(optimizer), drop_constraints
+            )
+            given = sizes | {"iteration": iterations}
+            keywords |= {key: value for key, value in given.items() if value is not None}
+            if data:
+                keywords["data"] = arrays
+            with _progress(keywords.get("iteration", 10)) as advance:
+                name = stem.removesuffix(".ini").removesuffix(".info") + ".info"
+                recording = record(**keywords | {"file_name": name, "progress": advance})
+    for change in recording.changes:
+        click.echo(f"changed: {change}")
+    for weakness in recording.weaknesses:
+        click.echo(f"weak: {weakness}")
+    first, last = recording.losses[0], recording.losses[-1]
+    click.echo(
+        f"Wrote {recording.info} and {recording.ini}. The loss went from {first:.4g} to {last:.4g}."
+    )
+
+
+def _model_keywords(
+    model: str,
+    saved: Saved | None,
+    arrays: dict[str, Array],
+    loss: Any,
+    optimizer: Any,
+    drop_constraints: bool,
+) -> dict[str, Any]:
+    if saved:
+        from recorder.files.loading import record_keywords
+
+        shape = (None, *arrays["x"].shape[1:]) if "x" in arrays else None
+        try:
+            return record_keywords(saved, loss, optimizer, drop_constraints, shape)
+        except InputError:
+            raise
+        except MALFORMED as error:
+            raise InputError(f"its description is malformed ({error!r:.200})") from error
+    function = import_name(model)
+    with users_code("calling it"):
+        made = function()
+    given = {"loss_fn_str": loss, "optimizer": optimizer, "drop_constraints": drop_constraints}
+    return (made if isinstance(made, dict) else {"model": made}) | {
+        k: v for k, v in given.items() if v
+    }
+
+
+def _optimizer(text: str | None) -> Any:
+    from recorder.framework import keras
+
+    if not text:
+        return None
+    name, _, rate = text.lower().partition(":")
+    if name.strip() not in _OPTIMIZERS:
+        raise unknown("optimizer", name, _OPTIMIZERS)
+    with located(f"--optimizer {text}", ValueError):
+        return getattr(keras.optimizers, _OPTIMIZERS[name.strip()])(*[float(rate)] if rate else [])
+
+
+def _read_data(path: Path, batch: int | None) -> dict[str, Array]:
+    with located(path, *containers.DAMAGED):
+        arrays = {name: stored.read() for name, stored in containers.named_arrays(path).items()}
+        require(
+            arrays and all(array.ndim for array in arrays.values()),
+            "needs arrays with a batch axis",
+        )
+        rows = min(map(len, arrays.values()))
+        require((batch or 0) <= rows, f"has {rows} rows, fewer than --batch")
+    return {name: array[:batch] for name, array in arrays.items()}
+
+
+@contextmanager
+def _progress(iterations: int) -> Iterator[Callable[[], object] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(file=sys.stderr), transient=True) as bar:
+        task = bar.add_task("Recording", total=iterations)
+        yield lambda: bar.advance(task)
+
+
+def main() -> None:
+    run(nntr_record)

@@ -1,0 +1,112 @@
+"""Every way in which an older Keras differs from Keras 3, in one table."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from recorder.files.saved import Version
+
+Options = dict[str, Any]
+ANY = ()
+DIALECT = "dialect"  # the class of the rows that set a field of `Dialect`
+_GATED = ("GRU", "LSTM", "GRUCell", "LSTMCell")
+_OPTIMIZERS = ("SGD", "Adam", "RMSprop")
+
+
+class Difference(NamedTuple):
+    before: tuple[int, int]  # the first version that does not differ
+    classes: tuple[str, ...]
+    edit: Callable[[Options], Options]  # from the saved options to Keras 3's
+    meaning: str = ""  # told to the user if the edit changes anything
+    standalone_only: bool = False  # tf.keras of the same number did not differ
+
+
+def _without(*names: str) -> Callable[[Options], Options]:
+    return lambda options: {key: value for key, value in options.items() if key not in names}
+
+
+def _renamed(old: str, new: str) -> Callable[[Options], Options]:
+    return lambda options: {new if key == old else key: value for key, value in options.items()}
+
+
+def _old_hard_sigmoid(options: Options) -> Options:
+    old = [key for key, value in options.items() if "activation" in key and value == "hard_sigmoid"]
+    return options | dict.fromkeys(old, "hard_sigmoid_keras2")
+
+
+def _one_axis(options: Options) -> Options:
+    axis = options.get("axis")
+    return options | {"axis": axis[0]} if isinstance(axis, list) and len(axis) == 1 else options
+
+
+def _epsilon_outside(options: Options) -> Options:
+    """Only the optimizers of before 2.11, kept later as `legacy`, have `decay`.
+
+    With momentum, they ran a fused kernel that has epsilon inside.
+    """
+    old = "decay" in options and not options.get("momentum")
+    return options | {"epsilon_outside": True} if old else options
+
+
+def _time_decay(options: Options) -> Options:
+    if not options.get("decay"):
+        return options
+    config = {
+        "initial_learning_rate": options["learning_rate"],
+        "decay_steps": 1,
+        "decay_rate": options["decay"],
+    }
+    return options | {"learning_rate": {"class_name": "InverseTimeDecay", "config": config}}
+
+
+DIFFERENCES = (
+    Difference((3, 0), ANY, _old_hard_sigmoid, "hard_sigmoid is 0.2x + 0.5, as in Keras 2."),
+    Difference(
+        (3, 0),
+        ("GRU", "GRUCell"),
+        lambda options: {"reset_after": False} | options,
+        "A GRU that was saved without reset_after resets before the product.",
+    ),
+    Difference((3, 0), ANY, _renamed("batch_input_shape", "batch_shape")),
+    Difference(
+        (3, 0), (*_GATED, "SimpleRNN"), _without("implementation", "input_dim", "input_length")
+    ),
+    Difference((3, 3), ("Embedding",), _without("input_length")),
+    Difference((3, 0), ("LeakyReLU",), _renamed("alpha", "negative_slope")),
+    Difference((3, 0), ("BatchNormalization",), _one_axis),
+    Difference((3, 0), ("Conv1D", "Conv2D"), _without("rank")),
+    Difference((3, 0), _OPTIMIZERS, _renamed("lr", "learning_rate")),
+    Difference((3, 0), (*_OPTIMIZERS, "AdamW"), _without("jit_compile", "is_legacy_optimizer")),
+    Difference(
+        (3, 0),
+        ("RMSprop",),
+        _epsilon_outside,
+        "RMSprop adds epsilon outside the root, as before Keras 2.11.",
+    ),
+    Difference(
+        (3, 0),
+        _OPTIMIZERS,
+        _time_decay,
+        "The optimizer's `decay` divides the rate by 1 + decay·step.",
+    ),
+    Difference((3, 0), _OPTIMIZERS, _without("decay")),
+    Difference(
+        (2, 4),
+        _OPTIMIZERS,
+        _renamed("clipnorm", "global_clipnorm"),
+        "clipnorm takes one norm over all gradients, as before Keras 2.4.",
+        standalone_only=True,
+    ),
+    Difference((2, 4), (DIALECT,), lambda fields: fields | {"clips_probabilities": True}),
+    Difference((3, 0), (DIALECT,), lambda fields: fields | {"intersects_masks": True}),
+)
+
+
+def modernize(kind: str, options: Options, version: Version, notes: list[str]) -> Options:
+    """The options that mean in Keras 3 what these meant in `version`."""
+    for row in DIFFERENCES:
+        applies = version[:2] < row.before and not (row.standalone_only and version.in_tensorflow)
+        if applies and kind in (row.classes or (kind,)):
+            before, options = options, row.edit(options)
+            if row.meaning and options != before and row.meaning not in notes:
+                notes.append(row.meaning)
+    return options

@@ -1,0 +1,223 @@
+"""Dense, elementwise, joining, reshaping and normalizing layers."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from nntr.errors import require
+from nntr.spec import basic
+from nntr.spec.base import Layer as Spec
+from recorder.framework import keras
+from recorder.plan import SEQUENCE, Run, Stored, Value, natural
+from recorder.translate.context import Context, translates
+from recorder.translate.options import Layer, activation_keys, layer_keys
+
+_RANDOM_LAYERS = (
+    "Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout",
+    "GaussianNoise",
+)  # fmt: skip
+
+
+def calling(twin: Layer, **keywords: Any) -> Run:
+    return lambda inputs, mask: twin(inputs[0], **keywords)
+
+
+def _pointwise(
+    c: Context, spec: Spec, run: Run, x: Value, weights: list[Stored] | None = None
+) -> Value:
+    [y] = c.plan.add(spec, run, [x], [(x.shape, x.axes)], weights)
+    return y._replace(mask=x.mask)
+
+
+def activate(c: Context, name: str, function: Any, x: Value) -> Value:
+    """An activation node of its own, so that the trace holds the value before it too."""
+    keys = activation_keys(activation=function)
+    if keys["activation"] == "none":
+        return x
+    x = c.plan.arranged(x) if keys["activation"] == "softmax" else x
+    y = _pointwise(c, basic.Activation(name=name, **keys), calling(function), x)
+    return y._replace(logits=x) if keys["activation"] in ("sigmoid", "softmax") else y
+
+
+@translates("Dense", options="units use_bias")
+def dense(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    x = c.plan.arranged(inputs[0])
+    twin = c.twin(layer, x.shape, activation=None)
+    rows = slice(None) if x.columns is None else x.columns
+    weights = [Stored(twin.kernel, lambda kernel: kernel[rows]), *map(Stored, twin.weights[1:])]
+    keys = layer_keys(layer)
+    spec = basic.FullyConnected(unit=layer.units, disable_bias=not layer.use_bias, **keys)
+    [y] = c.plan.add(spec, calling(twin), [x], [((*x.shape[:-1], layer.units), x.axes)], weights)
+    return [activate(c, f"{layer.name}_activation", layer.activation, y._replace(mask=x.mask))]
+
+
+@translates("Activation")
+def activation(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    return [activate(c, layer.name, layer.activation, inputs[0])]
+
+
+@translates("Softmax", options="axis")
+def softmax(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    last = layer.axis in (-1, len(inputs[0].shape) - 1, [-1], (-1,))
+    require(last, f"axis={layer.axis} is not implemented")
+    require(not inputs[0].mask, "a masked input is not implemented")
+    return [activate(c, layer.name, keras.activations.softmax, inputs[0])]
+
+
+@translates("ReLU", "LeakyReLU", "ELU", options="negative_slope")
+def rectifier(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    require(getattr(layer, "max_value", None) is None, "max_value is not implemented")
+    keys: dict[str, Any] = {"activation": "elu" if type(layer) is keras.layers.ELU else "relu"}
+    if slope := getattr(layer, "negative_slope", 0):
+        keys = {"activation": "leaky_relu", "negative_slope": float(slope)}
+    run = calling(c.twin(layer, inputs[0].shape))
+    return [_pointwise(c, basic.Activation(name=layer.name, **keys), run, inputs[0])]
+
+
+@translates("Identity", *_RANDOM_LAYERS, options="rate noise_shape stddev data_format")
+def switched_off(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    if getattr(layer, "rate", 0) or getattr(layer, "stddev", 0):
+        c.plan.note(f"{layer.name} ({type(layer).__name__}) is off, so that the run repeats.")
+        return [inputs[0]._replace(logits=None)]
+    return inputs
+
+
+@translates("TimeDistributed", options="layer")
+def time_distributed(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    """These layers treat every step alike already."""
+    inner = {"Dense": dense, "Activation": activation, "Dropout": switched_off}
+    kind = type(layer.layer).__name__
+    require(kind in inner, f"TimeDistributed({kind}) is not implemented")
+    return [y._replace(logits=None) for y in inner[kind](c, layer.layer, inputs)]
+
+
+@translates("Embedding", options="input_dim output_dim mask_zero")
+def embedding(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    require(
+        len(inputs[0].shape) == 2, "indices of another shape than (batch, time) are not implemented"
+    )
+    require(layer.input_dim <= 1 << 24, "float32 cannot hold that many indices")
+    x = c.plan.arranged(inputs[0])
+    twin, keys = c.twin(layer, x.shape), layer_keys(layer)
+    spec = basic.Embedding(
+        in_dim=layer.input_dim, out_dim=layer.output_dim, mask_zero=layer.mask_zero, **keys
+    )
+    output = ((*x.shape, layer.output_dim), SEQUENCE)
+    [y] = c.plan.add(
+        spec, calling(twin), [x], [output], list(map(Stored, twin.weights)), twin.compute_mask
+    )
+    return [y._replace(mask=(y.step,) * layer.mask_zero)]
+
+
+@translates("Masking", options="mask_value")
+def masking(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    require(len(inputs[0].shape) == 3, "an input that is no sequence is not implemented")
+    x, twin = c.plan.arranged(inputs[0]), c.twin(layer, inputs[0].shape)
+    spec = basic.Masking(name=layer.name, mask_value=float(layer.mask_value))
+    [y] = c.plan.add(spec, calling(twin), [x], [(x.shape, x.axes)], None, twin.compute_mask)
+    return [y._replace(mask=(y.step,))]
+
+
+@translates("Flatten", options="data_format")
+def flatten(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    [x] = inputs
+    require(layer.data_format == "channels_last", "data_format=channels_first is not implemented")
+    columns = None
+    if x.order != sorted(x.order):
+        if _feeds_only_dense(c):  # their rows are reordered instead
+            columns = x.stored(np.arange(prod(x.shape)).reshape(x.shape))[0].ravel()
+        else:
+            x = c.plan.arranged(x)
+    output = ((x.shape[0], prod(x.shape[1:])), natural(2))
+    [y] = c.plan.add(basic.Flatten(name=layer.name), calling(c.twin(layer, x.shape)), [x], [output])
+    c.plan.steps[y.step].outputs[0] = y = y._replace(columns=columns)
+    return [y]
+
+
+def _feeds_only_dense(c: Context) -> bool:
+    [tensor] = c.call.outputs
+    layers = [call.layer for call in c.flat.calls]
+    return tensor not in c.flat.outputs and all(
+        type(consumer) is keras.layers.Dense and layers.count(consumer) == 1
+        for consumer in c.flat.consumers(tensor)
+    )
+
+
+@translates("Reshape", "Permute", "RepeatVector", options="target_shape dims n")
+def reshaping(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    x = c.plan.arranged(inputs[0])
+    twin = c.twin(layer, x.shape)
+    shape = c.output_shape(twin, x.shape)
+    spec: Spec = basic.Reshape(name=layer.name, target_shape=(1, 1, *shape[1:])[-3:])
+    if type(layer) is keras.layers.RepeatVector:
+        spec = basic.RepeatVector(name=layer.name, steps=layer.n)
+    elif type(layer) is keras.layers.Permute:
+        idle = 3 - len(layer.dims)
+        direction = (*range(1, idle + 1), *(axis + idle for axis in layer.dims))
+        spec = basic.Permute(name=layer.name, direction=direction)
+    return c.plan.add(spec, calling(twin), [x], [(shape, natural(len(shape)))])
+
+
+@translates("Add", "Concatenate", options="axis")
+def merging(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    first, rank = inputs[0], len(inputs[0].shape)
+    require(all(len(x.shape) == rank for x in inputs), "broadcasting is not implemented")
+    inputs = [c.plan.arranged(x, first.axes) for x in inputs]
+    masks = {x.mask for x in inputs}
+    spec: Spec = basic.Addition(name=layer.name)
+    if type(layer) is keras.layers.Concatenate:
+        axis = layer.axis % rank
+        require(axis, "joining along the batch is not implemented")
+        require(axis == rank - 1 or masks == {()}, "joining masked steps is not implemented")
+        spec = basic.Concat(name=layer.name, axis=first.axes.index(axis) + 1)
+    require(
+        len(masks) == 1 or not c.dialect.intersects_masks,
+        "merging different masks as Keras 2 did is not implemented",
+    )
+    shapes = [x.shape for x in inputs]
+    twin = c.twin(layer, shapes)
+    [y] = c.plan.add(
+        spec, lambda xs, mask: twin(xs), inputs, [(c.output_shape(twin, shapes), first.axes)]
+    )
+    # A step is real if it is so in any input, and an input without a mask has no padding.
+    sources = dict.fromkeys(source for x in inputs for source in x.mask)
+    return [y._replace(mask=() if () in masks else tuple(sources))]
+
+
+@translates("BatchNormalization", options="axis momentum epsilon synchronized")
+def batch_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    [x] = inputs
+    learns = layer.trainable
+    require(not (learns and x.mask), "a masked input is not implemented")
+    require(
+        not (learns and c.call.keywords.get("training") is False),
+        "training=False is not implemented",
+    )
+    require(layer.axis % len(x.shape), "axis=0 is not implemented")
+    twin = c.twin(layer, x.shape)
+    spec = basic.BatchNormalization(
+        epsilon=layer.epsilon,
+        momentum=layer.momentum,
+        axis=x.axes.index(layer.axis % len(x.shape)) + 1,
+        statistics="batch" if learns else "moving",
+        **layer_keys(layer),
+    )
+    weights = [Stored(w) for w in (twin.moving_mean, twin.moving_variance, twin.gamma, twin.beta)]
+    return [_pointwise(c, spec, calling(twin, training=True), x, weights)]
+
+
+@translates("LayerNormalization", options="axis epsilon")
+def layer_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+    [x] = inputs
+    listed = [axis % len(x.shape) for axis in keras.tree.flatten(layer.axis)]
+    require(0 not in listed, "axis=0 is not implemented")
+    require(listed == sorted(listed), f"axis={layer.axis} is not implemented: list them in order")
+    twin = c.twin(layer, x.shape)
+    places = [x.axes.index(axis) + 1 for axis in listed]
+    keys = layer_keys(layer)
+    spec = basic.LayerNormalization(axis=tuple(sorted(places)), epsilon=layer.epsilon, **keys)
+    weights = [
+        Stored(w, lambda a: a.transpose(np.argsort(places))) for w in (twin.gamma, twin.beta)
+    ]
+    return [_pointwise(c, spec, calling(twin), x, weights)]

@@ -1,0 +1,77 @@
+"""Optimizers and their rate schedules."""
+
+from typing import Any
+
+from nntr.errors import InputError, located, require
+from nntr.spec import model
+from recorder import oracles
+from recorder.framework import keras
+
+_stock = keras.optimizers
+_COMMON = {
+    "weight_decay": "decoupled_weight_decay",
+    **{name: name for name in ("clipnorm", "global_clipnorm", "clipvalue")},
+}
+_SGD = {"momentum": "momentum", "nesterov": "nesterov"}
+_ADAM = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
+_RMSPROP = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
+# Keras's class -> (the section, INI keys by Keras's option, keys that the class implies)
+_KINDS: dict[type, tuple[type[model.Optimizer], dict[str, str], dict[str, Any]]] = {
+    _stock.SGD: (model.SGD, _SGD, {}),
+    oracles.NntrainerSGD: (model.SGD, _SGD, {}),
+    _stock.Adam: (model.Adam, _ADAM, {}),
+    _stock.AdamW: (model.Adam, _ADAM, {}),
+    oracles.TorchAdam: (model.Adam, _ADAM, {"torch_ref": True}),
+    _stock.RMSprop: (model.RMSprop, _RMSPROP, {}),
+    oracles.EpsilonOutsideRMSprop: (model.RMSprop, _RMSPROP, {"epsilon_outside": True}),
+}
+_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+_INERT = ("name", "learning_rate", "ema_momentum", "layer_keys")
+
+
+def translate_optimizer(optimizer: Any) -> tuple[model.Optimizer, Any]:
+    """The INI's section, and a copy of the optimizer with no history."""
+    if isinstance(optimizer, str):
+        with located("optimizer", ValueError):
+            optimizer = _stock.get(optimizer)
+    kind = type(optimizer)
+    if kind not in _KINDS:
+        raise InputError(
+            f"the optimizer {kind.__name__} is not implemented; use SGD, Adam, AdamW or RMSprop"
+        )
+    section, options, implied = _KINDS[kind]
+    options, config = options | _COMMON, optimizer.get_config()
+    with located(kind.__name__):
+        for option, value in config.items():
+            require(
+                option in (*options, *_INERT) or not value, f"{option}={value} is not implemented"
+            )
+        excludes = any(getattr(optimizer, name, None) for name in _EXCLUSIONS)
+        require(not excludes, "exclude_from_weight_decay is not implemented")
+        keys = {
+            key: config[option] for option, key in options.items() if config[option] is not None
+        }
+        keys = {
+            key: value if isinstance(value, bool) else float(value) for key, value in keys.items()
+        }
+        return section(**keys | implied | _rate_keys(config["learning_rate"])), kind.from_config(
+            config
+        )
+
+
+def _rate_keys(rate: Any) -> dict[str, Any]:
+    if not isinstance(rate, dict):
+        return {"learning_rate": float(rate)}
+    name, config = rate["class_name"], rate["config"]
+    stock = (rate.get("module") or "").startswith("keras")
+    require(
+        stock and name in ("ExponentialDecay", "InverseTimeDecay"),
+        f"the schedule {name} is not implemented",
+    )
+    keys = {"learning_rate": float(config["initial_learning_rate"])}
+    if name == "InverseTimeDecay":
+        require(not config["staircase"], "InverseTimeDecay with staircase is not implemented")
+        return keys | {"inverse_time_decay": config["decay_rate"] / config["decay_steps"]}
+    require(config["decay_steps"] % 1 == 0, "a fractional decay_steps is not implemented")
+    steps = {"decay_steps": int(config["decay_steps"]), "staircase": config["staircase"]}
+    return keys | steps | {"decay_rate": float(config["decay_rate"])}

@@ -1,0 +1,93 @@
+"""Read a Keras layer's options from an allow-list, and copy the layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nntr.errors import require
+from recorder import oracles
+from recorder.framework import keras
+
+Layer = Any
+_stock = keras.activations
+# Keras function -> (INI name, negative slope)
+ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
+    **{
+        getattr(_stock, name): (name, None)
+        for name in (
+            *("sigmoid", "tanh", "relu", "softmax", "swish", "gelu"),
+            *("softplus", "elu", "selu", "mish", "hard_sigmoid"),
+        )
+    },
+    _stock.linear: ("none", None),
+    _stock.leaky_relu: ("leaky_relu", 0.2),
+    oracles.leaky_relu: ("leaky_relu", 0.01),
+    oracles.tanh_gelu: ("tanh_gelu", None),
+    oracles.sigmoid_gelu: ("sigmoid_gelu", None),
+    oracles.hard_sigmoid_keras2: ("hard_sigmoid_keras2", None),
+}
+ACTIVATION_OPTIONS = ("activation", "recurrent_activation")
+DROPOUT_OPTIONS = ("dropout", "recurrent_dropout")
+NESTED = ("layer", "backward_layer", "cell")
+# Options that change neither the forward pass nor training, given the weights.
+_INERT = {"name", "trainable", "seed", "unroll", "use_cudnn", "implementation", "unit_forget_bias"}
+# Options that are accepted at this value only. Any other unknown option must be off.
+_FIXED = {"groups": 1, "center": True, "scale": True, "renorm_momentum": 0.99, "alpha": 1.0}
+_PENALTY_ROLES = {"kernel": "kernel", "embeddings": "kernel", "gamma": "kernel"}
+_PENALTY_ROLES |= {"recurrent": "recurrent", "bias": "bias", "beta": "bias"}
+_PENALTY_TYPES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
+
+
+def activation_keys(**functions: Any) -> dict[str, Any]:
+    """INI keys for Keras activations, by the key that should name each."""
+    keys: dict[str, Any] = {key: ACTIVATIONS[function][0] for key, function in functions.items()}
+    slopes = {ACTIVATIONS[function][1] for function in functions.values()} - {None}
+    require(len(slopes) < 2, "two leaky relus with different slopes are not implemented")
+    return keys | ({"negative_slope": slopes.pop()} if slopes else {})
+
+
+def layer_keys(layer: Layer) -> dict[str, Any]:
+    """The name, `trainable` and the regularizers."""
+    keys: dict[str, Any] = {"name": layer.name, "trainable": layer.trainable}
+    for option, role in _PENALTY_ROLES.items():
+        if (regularizer := getattr(layer, f"{option}_regularizer", None)) and layer.trainable:
+            keys |= {
+                f"{role}_{norm}": float(getattr(regularizer, norm, 0)) for norm in ("l1", "l2")
+            }
+    return keys
+
+
+def refusals(layer: Layer, translated: tuple[str, ...]) -> Iterator[str]:
+    """The layer's options that we neither translate nor know to be without effect."""
+    for option, value in layer.get_config().items():
+        role = option.removesuffix("_regularizer")
+        if option in ACTIVATION_OPTIONS:
+            if (function := getattr(layer, option)) not in ACTIVATIONS:
+                yield f"{option}={getattr(function, '__name__', type(function).__name__)}"
+        elif option == "dtype":
+            if layer.dtype_policy.name != "float32":
+                yield f"dtype={layer.dtype_policy.name}"
+        elif role != option and role in _PENALTY_ROLES and value:
+            if type(getattr(layer, option)) not in _PENALTY_TYPES:
+                yield f"{option}={type(getattr(layer, option)).__name__}"
+        elif option in (*translated, *_INERT, *DROPOUT_OPTIONS) or option.endswith("_initializer"):
+            continue
+        elif value != _FIXED[option] if option in _FIXED else value:
+            yield f"{option}={value.get('class_name', value) if isinstance(value, dict) else value}"
+
+
+def nested(layer: Layer) -> dict[str, Layer]:
+    """The layers that `layer` was made from, by the constructor's argument."""
+    if isinstance(layer, keras.layers.Bidirectional):
+        return {"layer": layer.forward_layer, "backward_layer": layer.backward_layer}
+    return {option: getattr(layer, option) for option in NESTED if option in layer.get_config()}
+
+
+def copy(layer: Layer, **changes: Any) -> Layer:
+    """A new layer of the same class and options, unbuilt and without Keras's dropout."""
+    config = layer.get_config()
+    config |= {key: "zeros" for key in config if key.endswith("_initializer")}
+    config |= {key: getattr(layer, key) for key in ACTIVATION_OPTIONS if key in config}
+    config |= {key: None for key in config if key.endswith("_constraint")}  # refused, or dropped
+    config |= {key: 0.0 for key in DROPOUT_OPTIONS if key in config}
+    config |= {key: copy(part) for key, part in nested(layer).items()}
+    return type(layer)(**config | changes)

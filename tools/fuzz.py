@@ -1,0 +1,49 @@
+"""`make fuzz`: record random models with Keras, and verify each.
+
+Usage: python -m tools.fuzz COUNT [FIRST_SEED]
+"""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+import nntr
+from nntr.report import report
+from recorder.quiet import quietly
+from tools.parallel import in_shares
+
+
+def _run(share: slice, seeds: range) -> list[str]:
+    outcomes = []
+    with quietly(), TemporaryDirectory() as folder:
+        from recorder import record
+        from tools.random_models import random_model
+
+        for seed in seeds[share]:
+            try:
+                recording = record(
+                    file_name=Path(folder, f"seed{seed}"), **random_model(Random(seed))
+                )
+            except nntr.InputError as error:
+                outcomes.append("diverged in Keras" if "diverges" in str(error) else "refused")
+                print(f"seed {seed}: {error}", flush=True)
+                continue
+            result = nntr.verify(recording.info)
+            outcomes.append(result.status)
+            if not result.passed:
+                print(report(result), flush=True)
+    return outcomes
+
+
+def main(count: int, first: int = 0) -> int:
+    outcomes = Counter(in_shares(_run, range(first, first + count)))
+    print(
+        f"{count} random models: {', '.join(f'{n} {what}' for what, n in outcomes.most_common())}."
+    )
+    return int(bool(outcomes["mismatch"] or outcomes["refused"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
