@@ -45,7 +45,7 @@ def program_trace(
                 trace = open_trace(written[0], golden.graph, holds)
             except InputError as error:  # the temporary path would mean nothing to the user
                 raise InputError(str(error).replace(str(written[0]), "{out}")) from error
-        trace.name = shlex.join(words)
+        trace.name = command if isinstance(command, str) else shlex.join(words)
         yield trace
 
 

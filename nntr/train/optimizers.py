@@ -42,7 +42,12 @@ class Optimizer:
             total = norm(*(gradients[key] for key in limits)) + NORM_GUARD
             gradients = gradients | {k: gradients[k] * min(1, c / total) for k, c in limits.items()}
         if limit := spec.clipnorm:
-            return {key: g * (limit / max(norm(g), limit)) for key, g in gradients.items()}
+            # The norm is per Keras variable, and a layer's two biases are the rows of one.
+            variables: dict[str, list[Array]] = {}
+            for key, gradient in gradients.items():
+                variables.setdefault(_variable(key), []).append(gradient)
+            scales = {name: limit / max(norm(*parts), limit) for name, parts in variables.items()}
+            return {key: g * scales[_variable(key)] for key, g in gradients.items()}
         if limit := spec.global_clipnorm:
             scale = limit / max(norm(*gradients.values()), limit)
             return {key: g * scale for key, g in gradients.items()}
@@ -65,6 +70,10 @@ class Optimizer:
             new = keep * self.moments[name, key] + new
         self.moments[name, key] = new
         return new
+
+
+def _variable(key: str) -> str:
+    return key[:-3] if key.endswith(("bias_ih", "bias_hh")) else key
 
 
 def norm(*arrays: Array) -> float:

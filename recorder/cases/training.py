@@ -37,9 +37,9 @@ def loss_weights() -> Keywords:
     return {"inputs": x, "outputs": outputs, **losses}
 
 
-def _trained_by(optimizer: Callable[[], Any]) -> Keywords:
+def _trained_by(optimizer: Callable[[], Any], reset_after: bool = False) -> Keywords:
     return chain(
-        layers.GRU(UNITS, reset_after=False, name="gru"), optimizer=optimizer(), iteration=6
+        layers.GRU(UNITS, reset_after=reset_after, name="gru"), optimizer=optimizer(), iteration=6
     )
 
 
@@ -75,6 +75,7 @@ _OPTIMIZERS: dict[str, Callable[[], Any]] = {
 }
 for _name, _optimizer in _OPTIMIZERS.items():
     case(f"revealing/optimizer_{_name}", _trained_by, _optimizer)
+case("revealing/optimizer_clipnorm_two_biases", _trained_by, _OPTIMIZERS["clipnorm"], True)
 
 
 @revealing

@@ -77,7 +77,7 @@ case("upstream/fc_sigmoid_mse", _dense, 5, "sigmoid", "mse", 1.0)
 case("upstream/fc_sigmoid_cross", _dense, 5, "sigmoid", "cross_softmax", 1.0)
 case("upstream/fc_relu_mse", _dense, 10, "relu", "mse", 0.1)
 case("upstream/fc_bn_sigmoid_mse", _dense, 10, "sigmoid", "mse", 1.0, norm=True)
-# Half of all seeds give this model, at this rate, a run too unstable for the lockstep to be asserted.
+# Half of all seeds give this model, at this rate, a run too unstable for the lockstep.
 case(
     "upstream/fc_bn_sigmoid_cross",
     lambda: _dense(10, "sigmoid", "cross_softmax", 1.0, norm=True) | {"seed": 3},

@@ -29,16 +29,16 @@ class NntrainerCell(Oracle):
         columns = _GATES[self.kind] * self.units
         self.kernel = self.parameter("kernel", input_shape[-1], columns)
         self.recurrent_kernel = self.parameter("recurrent_kernel", self.units, columns)
-        self.bias = self.parameter("bias", columns)
-        if not self.integrate_bias:
-            self.recurrent_bias = self.parameter("recurrent_bias", columns)
+        # Two biases are the rows of one variable, as in Keras's GRU.
+        self.bias = self.parameter("bias", *[] if self.integrate_bias else [2], columns)
 
     def call(self, inputs: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         def recurrent(h: Tensor) -> Tensor:
             product = tf.matmul(h, self.recurrent_kernel)
-            return product if self.integrate_bias else product + self.recurrent_bias
+            return product if self.integrate_bias else product + self.bias[1]
 
-        h, driven = states[0], tf.matmul(inputs, self.kernel) + self.bias
+        bias = self.bias if self.integrate_bias else self.bias[0]
+        h, driven = states[0], tf.matmul(inputs, self.kernel) + bias
         if self.kind == "rnn":
             h = tf.tanh(driven + recurrent(h))
             return h, [h]

@@ -52,7 +52,7 @@ def _cell_keys(c: Context, owner: Layer, cell: Layer) -> tuple[str, dict[str, An
 
 def _cell_weights(cell: Layer) -> list[Stored]:
     stored = [Stored(weight) for weight in cell.weights]
-    if len(stored) == 3 and len(stored[2].variable.shape) == 2:  # a GRU's two biases, as rows
+    if len(stored) == 3 and len(stored[2].variable.shape) == 2:  # two biases, as rows
         return stored[:2] + [Stored(stored[2].variable, itemgetter(row)) for row in (0, 1)]
     return stored
 
