@@ -113,7 +113,7 @@ def step(optimizer: Any, spec: Any, count: int) -> None:
     with torch.no_grad():
         for weight in optimizer.param_groups[0]["params"]:
             v = optimizer.state[weight].setdefault("v", torch.zeros_like(weight))
-            v.lerp_(weight.grad.square(), 1 - spec.rho)
+            v.mul_(spec.rho).addcmul_(weight.grad, weight.grad, value=1 - spec.rho)
             weight -= spec.learning_rate * weight.grad * torch.rsqrt(v + spec.epsilon)
 
 

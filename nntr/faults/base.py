@@ -80,7 +80,7 @@ class Fault:
     id: ClassVar[str]
     stage: ClassVar[Stage]
     remembers: ClassVar[bool] = False  # does it carry anything from one iteration to the next?
-    # A family of many spellings: tried after the others, and never as the second of a pair.
+    # A family of many spellings: listed after the others, and never the second of a pair.
     broad: ClassVar[bool] = False
 
     def __init_subclass__(cls, id: str = "", stage: Stage = "forward") -> None:

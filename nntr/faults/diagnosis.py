@@ -61,6 +61,10 @@ class _Diagnosis:
         involved = {node.name for node in trial.scope.nodes}
         if involved & self.mysteries or not np.isfinite(trial.error).all():
             self._give_up(stage, findings, "")
+        elif not trial.is_telling():
+            self._give_up(
+                stage, findings, "Too few values are wrong, by too little, to tell faults apart."
+            )
         elif not self._follows_from_earlier(trial, stage, findings):
             self._search(trial, stage, findings)
         self._publish()

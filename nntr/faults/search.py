@@ -28,7 +28,7 @@ class Search:
         broad = [injection for injection in fixed if injection.fault.broad]
         fitted = [injection for injection in suspects if injection.variant.fit]
         error = self.trial.screen(self.known)
-        for tier in (common, fitted, broad):
+        for tier in (common + broad, fitted):
             if matches := self._each([], tier, error, self.closest):
                 return matches
         for seed in self._seeds(_distance(error)):

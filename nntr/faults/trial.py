@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from nntr.train.training import Training
 # A faulty layer rounds differently from the correct one, for which the allowance was measured.
 REPLAY_MARGIN = 4
 UNEXPLAINED_SHARE = 0.1  # of the error, at most, may remain
-MIN_DIGITS = 6  # of agreement, summed over the wrong values, or a match could be chance
+MIN_DIGITS = 5  # of agreement, summed over the wrong values, or a match could be chance
 
 
 class Match(NamedTuple):
@@ -48,8 +49,6 @@ class Trial:
             self.iterations = [0]
         self._targets: dict[int, tuple[list[str], Array, Array]] = {}
         self.error = self.screen([])
-        self._wrong_values = int((~(np.abs(self.error) * REPLAY_MARGIN <= 1)).sum())
-        self._wrong_values *= int(wrong[self.iterations].sum())
 
     def _target(self, iteration: int) -> tuple[list[str], Array, Array]:
         """The keys that the candidate holds, their values, and each value's allowance."""
@@ -99,14 +98,32 @@ class Trial:
         misses, allowances = self._misses(iteration, frame)
         return misses / allowances
 
+    @cached_property
+    def _digits(self) -> Array:
+        """For the most wrong values, by how many digits a hypothesis must get each right.
+
+        A fitted number buys the first for nothing. In a free run, one iteration's error predicts
+        the next one's, so only one counts.
+        """
+        found = []
+        for iteration, frame in self._frames(
+            [], [self.first] if self.own_training else self.iterations
+        ):
+            misses, allowances = self._misses(iteration, frame)
+            found.append(np.sort(np.log10(np.maximum(np.abs(misses) / allowances, 1)))[-1000:])
+        return np.sort(np.concatenate(found))[::-1]
+
+    def is_telling(self, free_numbers: int = 0) -> bool:
+        """Are enough values wrong, by enough, that reproducing them could not be chance?"""
+        return bool(self._digits[free_numbers:].sum() >= MIN_DIGITS)
+
     def confirm(self, faults: list[Injection], screened: Array) -> Match | None:
         """Do `faults` reproduce the candidate at every iteration, beyond chance?"""
         if not np.abs(screened).max() <= 1:
             return None
-        left = max(length(screened) / length(self.error), 1e-7)
         free_numbers = sum(injection.variant.fit is not None for injection in faults)
-        digits = -math.log10(left) * (self._wrong_values - free_numbers)
-        if not (left <= UNEXPLAINED_SHARE and digits >= MIN_DIGITS):
+        closer = length(screened) <= UNEXPLAINED_SHARE * length(self.error)
+        if not (closer and self.is_telling(free_numbers)):
             return None
         residual = 0.0
         for iteration, frame in self._frames(faults, self.iterations):

@@ -154,10 +154,12 @@ class GateSlopeWrong(Fault, Cell, id="gate-slope-wrong", stage="backward"):
             "activates twice": activations.slope_at_output,
             "has the other activation's slope": activations.slope_of_the_other,
         }
-        if len(paths := _sloped_paths(site)) > 1:
-            for name, label in paths.items():
-                for how, change in changes.items():
-                    yield Variant(f"{label} {how}", sloped_path=name, slope_change=[change])
+        paths = _sloped_paths(site)
+        if site.spec.cell != "lstm":  # there the activation has one use, and its own faults
+            paths = {name: paths[name] for name in paths if name in ("update", "reset")}
+        for name, label in paths.items():
+            for how, change in changes.items():
+                yield Variant(f"{label} {how}", sloped_path=name, slope_change=[change])
 
     def paths(self, span: slice) -> dict[str, Path]:
         paths = super().paths(span)
