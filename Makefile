@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 # What goldens/ depends on. Its folders are listed too, so that a deleted golden counts.
-SOURCES := tools/goldens.py $(shell find recorder nntr/spec nntr/trace -name '*.py'; find goldens)
+SOURCES := tools/goldens.py $(shell find recorder nntr/spec nntr/trace -name '*.py'; find goldens/.)
 
 .PHONY: help parity test lint goldens bench fuzz honest docs lock
 

@@ -12,9 +12,14 @@ SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _GELU_ROOT, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+Slope = Callable[[Array, Array, Array | None], Array]  # (x, y, out) -> out, or a new array
+# As an operand, an array of the right type is twice as fast as a Python number.
+ONE = {np.dtype(kind): np.array(1, kind) for kind in (np.float16, np.float32, np.float64)}
+
+
 class Activation(NamedTuple):
     apply: Callable[[Array, Array], Array]  # (x, out) -> out, which may be x itself
-    slope: Callable[[Array, Array], Array]  # (x, y) -> a new array
+    slope: Slope
     needs_input: bool = False  # otherwise `slope` reads y alone, and x may be overwritten
 
     def __call__(self, x: Array) -> Array:
@@ -30,20 +35,20 @@ def from_formula(function: Callable[[Array], Array]) -> Callable[[Array, Array],
 
 
 def _sigmoid(x: Array, out: Array) -> Array:
+    one = ONE[out.dtype]
     np.exp(np.negative(x, out), out)
-    out += 1.0
-    return np.reciprocal(out, out)
+    return np.divide(one, np.add(out, one, out), out)
 
 
-def _sigmoid_slope(x: Array, y: Array) -> Array:
-    slope = 1.0 - y
+def _sigmoid_slope(x: Array, y: Array, out: Array | None) -> Array:
+    slope = np.subtract(ONE[y.dtype], y, out)
     slope *= y
     return slope
 
 
-def _tanh_slope(x: Array, y: Array) -> Array:
-    square = y * y
-    return np.subtract(1.0, square, square)
+def _tanh_slope(x: Array, y: Array, out: Array | None) -> Array:
+    square = np.square(y, out)
+    return np.subtract(ONE[y.dtype], square, square)
 
 
 sigmoid = Activation(_sigmoid, _sigmoid_slope)
@@ -62,28 +67,28 @@ def softmax(x: Array) -> Array:
 def leaky_relu(negative_slope: float) -> Activation:
     return Activation(
         from_formula(lambda x: np.where(x > 0, x, negative_slope * x)),
-        lambda x, y: np.where(y > 0, 1, negative_slope).astype(y.dtype),
+        lambda x, y, out: np.where(y > 0, 1, negative_slope).astype(y.dtype),
     )
 
 
 def hard_sigmoid(rise: float) -> Activation:
     return Activation(
         from_formula(lambda x: np.clip(rise * x + 0.5, 0, 1)),
-        lambda x, y: ((y > 0) & (y < 1)) * y.dtype.type(rise),
+        lambda x, y, out: ((y > 0) & (y < 1)) * y.dtype.type(rise),
     )
 
 
 def _elu(scale: float, alpha: float) -> Activation:
     return Activation(
         from_formula(lambda x: scale * np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))),
-        lambda x, y: np.where(y < 0, y + scale * alpha, scale),
+        lambda x, y, out: np.where(y < 0, y + scale * alpha, scale),
     )
 
 
 def _self_gated(gate: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Activation:
     """x · gate(x)"""
     return Activation(
-        from_formula(lambda x: x * gate(x)), lambda x, y: gate(x) + x * slope(x), True
+        from_formula(lambda x: x * gate(x)), lambda x, y, out: gate(x) + x * slope(x), True
     )
 
 
@@ -103,13 +108,13 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 ACTIVATIONS = {
-    "none": Activation(np.positive, lambda x, y: np.ones_like(y)),
+    "none": Activation(np.positive, lambda x, y, out: np.ones_like(y)),
     "sigmoid": sigmoid,
     "tanh": tanh,
-    "relu": Activation(lambda x, out: np.maximum(x, 0, out=out), lambda x, y: np.sign(y)),
+    "relu": Activation(lambda x, out: np.maximum(x, 0, out=out), lambda x, y, out: np.sign(y)),
     "hard_sigmoid": hard_sigmoid(1 / 6),
     "hard_sigmoid_keras2": hard_sigmoid(0.2),
-    "softplus": Activation(from_formula(softplus), lambda x, y: -np.expm1(-y)),
+    "softplus": Activation(from_formula(softplus), lambda x, y, out: -np.expm1(-y)),
     "elu": _elu(1.0, 1.0),
     "selu": _elu(SELU_SCALE, SELU_ALPHA),
     "swish": _swish(1.0),

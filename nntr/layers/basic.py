@@ -80,7 +80,7 @@ class ActivationLayer(Layer):
             return [y], lambda dys: ([self.softmax_back(y, dys[0])], {})
         function = self.activation(self.spec.activation)
         y = function(x)
-        return [y], lambda dys: ([dys[0] * function.slope(x, y)], {})
+        return [y], lambda dys: ([dys[0] * function.slope(x, y, None)], {})
 
     def softmax_back(self, y: Array, dy: Array) -> Array:
         return y * (dy - (dy * y).sum(axis=-1, keepdims=True))

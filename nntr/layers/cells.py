@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from nntr.layers.activations import Activation
+from nntr.layers.activations import ONE, Activation
 from nntr.layers.scan import Blend, Partials, Scan, Scratch, State
 from nntr.trace.base import Array
 
@@ -69,7 +69,7 @@ class Cell(Scan):
         return flat.reshape(*flat.shape[:-1], -1, self.units).swapaxes(-2, -3)
 
     def forward(self, initial: State | None) -> None:
-        np.dot(_rows(self.x), np.concatenate([self.w.W, self.bias()[None]]), _rows(self.flat))
+        np.matmul(_rows(self.x), np.concatenate([self.w.W, self.bias()[None]]), _rows(self.flat))
         super().forward(initial)
 
     def bias(self) -> Array:
@@ -77,7 +77,10 @@ class Cell(Scan):
 
     def preactivate(self, t: int) -> Array:
         np.dot(self.old[0][t], self.w.R, self.product)
-        return np.add(self.drive[t], self.product_by_gate, self.a[t])
+        self.product += self.flat[t]
+        a = self.a[t]
+        a[...] = self.product_by_gate
+        return a
 
     def backward(self, dy: Array, d_final: State | None) -> State:
         self.RT = self.buffer("RT", *self.w.R.shape[::-1])
@@ -90,9 +93,11 @@ class Cell(Scan):
     def partials(self, span: slice) -> Partials:
         partials = {}
         for name, (activation, x, y, factor) in self.paths(span).items():
-            partial = partials[name] = activation.slope(x, y) if activation else y
-            if activation and factor is not None:
-                partial *= factor
+            if activation:
+                y = activation.slope(x, y, self.buffer(name, *y.shape))
+                if factor is not None:
+                    y *= factor
+            partials[name] = y
         return partials
 
     def gradients(self) -> tuple[Array, CellWeights]:
@@ -147,8 +152,9 @@ class LSTM(Cell):
         self.A.apply(a[2], g)
         self.S.apply(a[3], o)
         c = np.multiply(f, self.old[1][t], self.new[1][t])
-        c += i * g
-        np.multiply(o, self.squash.apply(c, self.k[t]), self.new[0][t])
+        k = self.k[t]
+        c += np.multiply(i, g, k)
+        np.multiply(o, self.squash.apply(c, k), self.new[0][t])
 
     def paths(self, span: slice) -> dict[str, Path]:
         (ai, af, ag, ao), (i, f, g, o) = self.a[span].swapaxes(0, 1), self.y[span].swapaxes(0, 1)
@@ -172,7 +178,7 @@ class LSTM(Cell):
         np.multiply(dc, dg, da[2])
         np.multiply(dh, do, da[3])
         self.da[t] = da
-        return [np.dot(self.flat[t], self.RT), dc * f]
+        return [np.dot(self.flat[t], self.RT, di), np.multiply(dc, f, df)]
 
     def backward(self, dy: Array, d_final: State | None) -> State:
         self.gate_derivatives = self.buffer("gate_derivatives", *self.y.shape[1:])
@@ -191,7 +197,9 @@ class GRU(Cell):
     def forward(self, initial: State | None) -> None:
         split = self.split = 2 * self.units
         self.q = self.buffer("q", *self.new[0].shape)
-        self.bg = self.w.bh[split:]
+        self.bg = self.buffer("bg", self.batch, self.units)
+        self.bg[...] = self.w.bh[split:]
+        self.inner = self.buffer("inner", 2 + self.reset_after, self.batch, self.units)
         if not self.reset_after:
             self.Rzr, self.Rg = self.w.R[:, :split].copy(), self.w.R[:, split:].copy()
             self.product = self.buffer("product", self.batch, split)
@@ -205,15 +213,16 @@ class GRU(Cell):
         return bias
 
     def step(self, t: int) -> None:
-        h, drive, a, y = self.old[0][t], self.drive[t], self.a[t], self.y[t]
-        z, r, g, ag = y[0], y[1], y[2], a[2]
+        h, a, y, inner, q = self.old[0][t], self.a[t], self.y[t], self.inner, self.q[t]
+        z, r, g, azr, ag = y[0], y[1], y[2], a[:2], a[2]
         np.dot(h, self.w.R if self.reset_after else self.Rzr, self.product)
-        self.S.apply(np.add(drive[:2], self.product_by_gate[:2], a[:2]), y[:2])
+        a[...], inner[...] = self.drive[t], self.product_by_gate
+        azr += inner[:2]
+        self.S.apply(azr, y[:2])
         if self.reset_after:
-            np.multiply(r, np.add(self.product_by_gate[2], self.bg, self.q[t]), ag)
+            ag += np.multiply(r, np.add(inner[2], self.bg, q), inner[0])
         else:
-            np.dot(np.multiply(r, h, self.q[t]), self.Rg, ag)
-        ag += drive[2]
+            ag += np.dot(np.multiply(r, h, q), self.Rg, inner[0])
         self.A.apply(ag, g)
         new = np.subtract(h, g, self.new[0][t])
         new *= z
@@ -226,11 +235,11 @@ class GRU(Cell):
 
     def paths(self, span: slice) -> dict[str, Path]:
         (az, ar, ag), (z, r, g) = self.a[span].swapaxes(0, 1), self.y[span].swapaxes(0, 1)
-        h = self.old[0][span]
+        h, one = self.old[0][span], ONE[self.dtype]
         return {
-            "update": Path(self.S, az, z, h - g),
+            "update": Path(self.S, az, z, np.subtract(h, g, self.buffer("h-g", *h.shape))),
             "reset": Path(self.S, ar, r, self.q[span] if self.reset_after else h),
-            "candidate": Path(self.A, ag, g, 1.0 - z),
+            "candidate": Path(self.A, ag, g, np.subtract(one, z, self.buffer("1-z", *h.shape))),
             "carry": _plain(z),
             "reset_path": _plain(r),
         }
@@ -249,14 +258,13 @@ class GRU(Cell):
             d_old *= r
         da[0], da[1], da[2] = dz, dr, dg
         d_old += self.through_gates(self.flat[t, :, : self.split])
-        d_old += dh * z
-        return [d_old]
+        return [np.add(d_old, np.multiply(dh, z, dz), dz)]
 
     def through_candidate(self, v: Array) -> Array:
-        return np.dot(v, self.RT[self.split :])
+        return np.dot(v, self.RT[self.split :], self.inner[0])
 
     def through_gates(self, dzr: Array) -> Array:
-        return dzr @ self.RT[: self.split]
+        return np.matmul(dzr, self.RT[: self.split], self.inner[1])
 
     def recurrent_gradients(self, h: Array, da: Array, dbi: Array) -> tuple[Array, Array]:
         left, v = h if self.reset_after else _rows(self.q), _rows(self.v)

@@ -15,6 +15,11 @@ class Loss(Layer):
         """New arrays of y's shape: each element's part of the summed loss, and its derivative."""
         raise NotImplementedError
 
+    def summed(self, y: Array, t: Array, real: Array | None) -> tuple[Array, Array, float]:
+        """The sum over the real steps, and its derivative as a new array times a number."""
+        values, dy = (_where(real, each) for each in self.terms(y, t))
+        return values.sum(), dy, 1
+
     def divisor(self, y: Array) -> float:
         return y.size
 
@@ -22,22 +27,22 @@ class Loss(Layer):
         return max(int(mask.sum()), 1) / mask.size
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
-        values, dy = self.terms(*inputs)
-        scale = self.spec.loss_weight / self.divisor(inputs[0])
+        y, t = inputs
+        scale = self.spec.loss_weight / self.divisor(y)
         if mask is not None:
-            values, dy = (np.where(mask[:, None, :, None], each, 0) for each in (values, dy))
             scale /= self.real_share(mask)
+        total, dy, factor = self.summed(y, t, None if mask is None else mask[:, None, :, None])
 
         def back(dys: list[Array]) -> Derivatives:
-            return [np.multiply(dy, scale, dy)], {}
+            return [np.multiply(dy, factor * scale, dy)], {}
 
-        return [np.asarray(values.sum() * scale)], back
+        return [np.asarray(total * scale)], back
 
 
 class MSE(Loss):
-    def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
-        error = y - t
-        return error * error, np.add(error, error, error)
+    def summed(self, y: Array, t: Array, real: Array | None) -> tuple[Array, Array, float]:
+        error = _where(real, y - t)
+        return np.vdot(error, error), error, 2
 
 
 class MAE(Loss):
@@ -99,6 +104,10 @@ class SparseCategoricalCrossentropy(ClassLoss):
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
         p, inside = _clipped(y)
         return -t * np.log(p / _total(p)), inside * (_total(t) / _total(p) - t / p)
+
+
+def _where(real: Array | None, values: Array) -> Array:
+    return values if real is None else np.where(real, values, 0)
 
 
 def _clipped(p: Array) -> tuple[Array, Array]:

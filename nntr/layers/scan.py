@@ -1,5 +1,6 @@
 """The one loop over time. A cell supplies the step; the scan owns order, masks and memory."""
 
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from nntr.trace.base import Array
 State = list[Array]  # h, then c for an LSTM; each (batch, units)
 Partials = dict[str, Array]  # a step's local derivatives, by the path that they belong to
 BLOCK_VALUES = 1 << 15  # per gate, so that a block of steps stays in the processor's cache
+ALIGNED_FROM = 4096  # bytes
 
 
 class Blend(NamedTuple):
@@ -31,7 +33,12 @@ class Scratch:
     def __call__(self, name: str, shape: Shape, dtype: Any) -> Array:
         key = (name, shape, dtype)
         if key not in self._buffers:
-            self._buffers[key] = np.empty(shape, dtype)
+            size = prod(shape) * np.dtype(dtype).itemsize
+            if size < ALIGNED_FROM:
+                self._buffers[key] = np.empty(shape, dtype)
+            else:  # on a cache line, where vector stores take half the time
+                raw = np.empty(size + 64, np.uint8)
+                self._buffers[key] = np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
         return self._buffers[key]
 
 
@@ -60,7 +67,7 @@ class Scan:
         raise NotImplementedError
 
     def step_back(self, t: int, d_new: State, *partials: Array) -> State:
-        """Turn the derivatives of `new` at t into those of `old`."""
+        """Turn the derivatives of `new` at t into those of `old`. Sloped partials are its to use."""
         raise NotImplementedError
 
     def forward(self, initial: State | None) -> None:
@@ -74,16 +81,18 @@ class Scan:
     def backward(self, dy: Array, d_final: State | None) -> State:
         """From the derivatives of each step's first state, and of the last states, to the first."""
         carry = d_final or [np.zeros(dy.shape[1:], self.dtype)] * self.state_count
+        self.d_first = self.buffer("d_first", self.batch, self.units)
         block = max(1, BLOCK_VALUES // (self.batch * self.units))
         for end in range(self.steps, 0, -block):
             start = max(end - block, 0)
             partials = [values[::-1] for values in self.partials(slice(start, end)).values()]
             for t, *local in zip(range(end - 1, start - 1, -1), *partials):
                 carry = self.retreat(t, dy[t], carry, local)
+            carry = [d.copy() for d in carry]  # it lies in this block's partials
         return carry
 
     def retreat(self, t: int, dy: Array, carry: State, partials: list[Array]) -> State:
-        d_state = [carry[0] + dy, *carry[1:]]
+        d_state = [np.add(carry[0], dy, self.d_first), *carry[1:]]
         if not self.blends:
             return self.step_back(t, d_state, *partials)
         d_new = [keep[t] * d for (keep, _), d in zip(self.blends, d_state)]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from nntr.faults.base import Fault, Fit, Misreading, Site, Variant, Variants, when
-from nntr.layers.activations import ACTIVATIONS, Activation, from_formula, sigmoid, tanh
+from nntr.layers.activations import ACTIVATIONS, Activation, Slope, from_formula, sigmoid, tanh
 from nntr.layers.base import Layer
 from nntr.layers.basic import ActivationLayer
 from nntr.spec import basic
@@ -216,7 +216,7 @@ class SwishInPlace(Altered, id="swish-in-place"):
 
 
 def slope_at_output(correct: Activation) -> Activation:
-    return correct._replace(slope=lambda x, y: correct.slope(y, correct(y)))
+    return correct._replace(slope=lambda x, y, out: correct.slope(y, correct(y), out))
 
 
 def slope_missing(correct: Activation) -> Activation:
@@ -262,7 +262,7 @@ class DerivativeAtInput(Altered, id="derivative-at-input", stage="backward"):
     @classmethod
     def variants(cls, site: Site) -> Variants:
         def at_input(correct: Activation) -> Activation:
-            return Activation(correct.apply, lambda x, y: correct.slope(x, x), True)
+            return Activation(correct.apply, lambda x, y, out: correct.slope(x, x, out), True)
 
         return _each_and_all(site, at_input, _smooth)
 
@@ -288,13 +288,13 @@ class DerivativeWrong(Altered, id="activation-derivative-wrong", stage="backward
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        slopes: dict[str, Callable[[Array, Array], Array]] = {
+        slopes: dict[str, Slope] = {
             "1 - y²": tanh.slope,
             "y(1 - y)": sigmoid.slope,
-            "1 - y": lambda x, y: 1 - y,
-            "1 + y²": lambda x, y: 1 + y * y,
-            "y": lambda x, y: y.copy(),
-            "0 below zero and 1 above": lambda x, y: np.heaviside(y, 0),
+            "1 - y": lambda x, y, out: 1 - y,
+            "1 + y²": lambda x, y, out: 1 + y * y,
+            "y": lambda x, y, out: y.copy(),
+            "0 below zero and 1 above": lambda x, y, out: np.heaviside(y, 0),
         }
         for name in dict.fromkeys(activation_keys(site).values()):
             for label, slope in slopes.items():

@@ -83,7 +83,7 @@ class GRUResetPathOverwritten(LosesTerms, id="gru-reset-path-overwritten", stage
     def partials(self, span: slice) -> Partials:
         partials = super().partials(span)
         if self.z_is_its_slope:
-            partials["carry"] = self.S.slope(self.a[span, 0], self.y[span, 0])
+            partials["carry"] = self.S.slope(self.a[span, 0], self.y[span, 0], None)
         return partials
 
 
@@ -175,7 +175,9 @@ def _gate(index: int) -> Callable[[Cell], Array]:
 
 def _slope(index: int) -> Callable[[Cell], Array]:
     """A gate that an in-place derivative has overwritten. The candidate is gate 2."""
-    return lambda cell: (cell.A if index == 2 else cell.S).slope(cell.a[:, index], cell.y[:, index])
+    return lambda cell: (cell.A if index == 2 else cell.S).slope(
+        cell.a[:, index], cell.y[:, index], None
+    )
 
 
 def _gates(names: str) -> dict[str, Callable[[Cell], Array]]:
