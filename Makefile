@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 # What goldens/ depends on. Its folders are listed too, so that a deleted golden counts.
 SOURCES := tools/goldens.py $(shell find recorder nntr/spec nntr/trace -name '*.py'; find goldens/.)
 
-.PHONY: help parity test lint goldens bench fuzz honest docs lock
+.PHONY: help parity test lint goldens bench fuzz honest installs docs lock
 
 help:  ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -13,7 +13,7 @@ parity: .venv/record  ## record every case afresh with Keras; verify those and g
 	$(BIN)/python -m tools.goldens check goldens
 
 test: lint  ## run the linters and the whole suite
-	$(BIN)/python -m pytest --numprocesses auto
+	$(BIN)/python -m pytest --numprocesses auto --dist loadgroup
 
 lint: .venv/develop  ## ruff, mypy and the import rules
 	$(BIN)/ruff check .
@@ -31,6 +31,9 @@ fuzz: .venv/record  ## record and verify 500 random models
 
 honest: .venv/develop  ## judge 1,000 correct PyTorch ports; none may fail
 	$(BIN)/python -m tools.honest 1000
+
+installs: .venv/develop  ## install with TensorFlow from a wheel and from git, and at the lowest versions
+	$(BIN)/python -m pytest -m installs
 
 docs: .venv/record  ## rewrite docs/faults.md from the catalogue
 	$(BIN)/python -m tools.fault_table docs/faults.md

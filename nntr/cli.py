@@ -93,7 +93,7 @@ def verify(
     statuses = {EXIT_STATUS[result.status] for result in results}
     status = BAD_INPUT if errors else min(statuses - {0}, default=0)
     if as_json:
-        unread = [
+        unread: list[dict[str, Any]] = [
             {
                 "golden": name,
                 "passed": False,

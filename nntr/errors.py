@@ -11,9 +11,10 @@ class InputError(ValueError):
 @contextmanager
 def located(place: object, *also: type[Exception]) -> Iterator[None]:
     """Put `place` before an InputError's message; turn an OSError, or one of `also`, into one."""
+    caught: tuple[type[Exception], ...] = (InputError, OSError, *also)
     try:
         yield
-    except (InputError, OSError, *also) as error:
+    except caught as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if not isinstance(error, InputError):
             cause = " ".join(cause.split())

@@ -90,7 +90,7 @@ def _details(finding: Finding, told: list[Cause]) -> Iterator[str]:
     if correct := [_plain(name) for name in finding.still_correct]:
         yield f"Still correct: {_some(correct)}."
     if not finding.causes and len(finding.suspects) > 1:
-        yield f"The tensors in between are not given, so suspect {_some(finding.suspects)}."
+        yield f"Suspects: {_some(finding.suspects)}; the tensors between them are not given."
     for cause in finding.causes:
         yield from _cause(cause, finding, told)
     if finding.unexplained:

@@ -75,7 +75,8 @@ def nntr_record(
                 keywords["data"] = arrays
             with _progress(keywords.get("iteration", 10)) as advance:
                 name = stem.removesuffix(".ini").removesuffix(".info") + ".info"
-                recording = record(**keywords | {"file_name": name, "progress": advance})
+                keywords.update(file_name=name, progress=advance)
+                recording = record(**keywords)
     for change in recording.changes:
         click.echo(f"changed: {change}")
     for weakness in recording.weaknesses:

@@ -1,7 +1,7 @@
 """The plan of a recording: one step per INI section, with the Keras code that computes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ class Plan:
         spec: Layer,
         run: Run,
         inputs: list[Value],
-        outputs: list[tuple[Shape, Axes]],
+        outputs: Sequence[tuple[Shape, Axes]],
         weights: list[Stored] | None = None,
         make_mask: Callable[[Tensor], Tensor] | None = None,
     ) -> list[Value]:

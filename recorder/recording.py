@@ -34,7 +34,7 @@ from recorder.translate.model import (
     translate_layers,
     with_model_loss,
 )
-from recorder.translate.optimizers import translate_optimizer
+from recorder.translate.optimizers import note_sparse_gradients, translate_optimizer
 from recorder.weakness import weaknesses
 
 DEFAULT_RATE = 0.01
@@ -108,6 +108,7 @@ class _Recorder:
         check_support(self.context, options.drop_constraints)
         self.random = np.random.default_rng(options.seed)
         self.losses: list[float] = []
+        self.first: Frame = {}  # the first iteration's tensors
 
         xs = _listed(options.x, [source.name for source in flat.sources], "x")
         shapes = input_shapes(flat, self._given_shapes(xs), options.batch, options.time)
@@ -119,6 +120,7 @@ class _Recorder:
         drop_unused(self.plan)
         shares_label = self._shares_label(ends)
         optimizer_section, optimizer = translate_optimizer(self._optimizer())
+        note_sparse_gradients(self.plan, optimizer_section)
         names = list(self.plan.steps)[: len(shapes)]
         settings = Settings(
             batch_size=shapes[0][0],
@@ -278,7 +280,7 @@ class _Recorder:
                 frame,
                 f"the run diverges (lower the rate or the inputs): iteration {iteration} has",
             )
-            self.first = self.first if iteration else frame
+            self.first = self.first or frame
             self.losses.append(sum(float(frame[key]) for key in totals))
             yield frame
             if self.options.progress:

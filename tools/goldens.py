@@ -30,8 +30,8 @@ def _record(share: slice, folder: Path) -> list[str]:
 
 
 def _description(ini: Path) -> list[str]:
-    """The INI without its first line, which names the library versions."""
-    return ini.read_text(encoding="utf-8").splitlines()[1:]
+    """The INI without its comments, which depend on the library versions."""
+    return [line for line in ini.read_text(encoding="utf-8").splitlines() if line[:1] != "#"]
 
 
 def same_run(stored: Path, fresh: Path) -> bool:

@@ -25,13 +25,8 @@ def portable_model(random: Random) -> dict[str, Any]:
     shape = (random.randint(1, 8), pick([1, 3, 10, 30, 200]), random.randint(1, 12))
     model = [keras.Input(batch_shape=shape)]
     for left in reversed(range(random.randint(1, 2))):
-        kind, options = pick(
-            [
-                (layers.SimpleRNN, {}),
-                (layers.LSTM, {}),
-                (layers.GRU, {"reset_after": pick([True, False])}),
-            ]
-        )
+        kind = pick([layers.SimpleRNN, layers.LSTM, layers.GRU])
+        options: dict[str, Any] = {"reset_after": pick([True, False])} if kind is layers.GRU else {}
         options |= {
             "activation": pick(["tanh", "tanh", "relu"]),
             "return_sequences": bool(left) or pick([True, False]),

@@ -197,17 +197,16 @@ class _Builder:
             if self.chance(0.25)
             else {}
         )
-        kind, options = self.pick(
-            [
-                (optimizers.SGD, {}),
-                (optimizers.SGD, {"momentum": 0.9, "nesterov": self.chance(0.5)}),
-                (optimizers.Adam, {"amsgrad": self.chance(0.2)}),
-                (optimizers.AdamW, {"weight_decay": 0.1}),
-                (oracles.TorchAdam, {"epsilon": 1e-4}),
-                (optimizers.RMSprop, {"momentum": self.pick([0.0, 0.5])}),
-                (oracles.EpsilonOutsideRMSprop, {}),
-            ]
-        )
+        choices: list[tuple[Any, Keywords]] = [
+            (optimizers.SGD, {}),
+            (optimizers.SGD, {"momentum": 0.9, "nesterov": self.chance(0.5)}),
+            (optimizers.Adam, {"amsgrad": self.chance(0.2)}),
+            (optimizers.AdamW, {"weight_decay": 0.1}),
+            (oracles.TorchAdam, {"epsilon": 1e-4}),
+            (optimizers.RMSprop, {"momentum": self.pick([0.0, 0.5])}),
+            (oracles.EpsilonOutsideRMSprop, {}),
+        ]
+        kind, options = self.pick(choices)
         return kind(rate, **options, **clip)
 
     def model(self) -> Keywords:

@@ -86,7 +86,7 @@ class Ported:
 def loss_of(spec: Any, y: Tensor, label: Tensor) -> Tensor:
     if spec.type == "cross_softmax":
         return functional.cross_entropy(y.flatten(0, 1), label.flatten(0, 1))
-    by_type = {
+    by_type: dict[str, Any] = {
         "mse": functional.mse_loss,
         "cross_sigmoid": functional.binary_cross_entropy_with_logits,
     }

@@ -102,6 +102,11 @@ class Fault:
         return summary, fix, exposure
 
 
+def added(parts: Iterable[Iterable[Array]]) -> list[Array]:
+    """Several lists of arrays, summed position by position."""
+    return [sum(column[1:], column[0]) for column in zip(*parts)]
+
+
 def when(condition: object) -> Variants:
     return [Variant()] if condition else []
 

@@ -53,11 +53,12 @@ class _Diagnosis:
         self.findings = {finding.layer: finding for finding in findings}
         # For each stage explained so far, the hypotheses that explain it equally well.
         self.explained: list[tuple[list[Match], list[Finding], list[Stage]]] = []
+        self.tried_own_training = self.trains_wrongly = False
         self.mysteries: set[str] = set()  # layers whose forward pass nothing explains
 
     def explain(self, stage: Stage, layers: list[str], keys: list[str]) -> None:
         findings = [self.findings[layer] for layer in layers]
-        trial = Trial(self.check, keys)
+        trial = Trial(self.check, keys, own_training=self.trains_wrongly)
         involved = {node.name for node in trial.scope.nodes}
         if involved & self.mysteries or not np.isfinite(trial.error).all():
             self._give_up(stage, findings, "")
@@ -95,9 +96,12 @@ class _Diagnosis:
 
     def _search(self, trial: Trial, stage: Stage, findings: list[Finding]) -> None:
         search, matches = self._attempt(trial, stage)
-        if not matches and trial.first and self.check.evidence.at(trial.first).borrowed:
+        hidden_training = trial.first and self.check.evidence.at(trial.first).borrowed
+        if not matches and hidden_training and not self.tried_own_training:
+            self.tried_own_training = True
             # Right at first and wrong later, with no weights shown: it may be training wrongly.
             search, matches = self._attempt(Trial(self.check, trial.keys, own_training=True), stage)
+            self.trains_wrongly = bool(matches)
         if matches:
             self.explained.append((matches, list(findings), [stage]))
         else:

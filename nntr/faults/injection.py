@@ -1,7 +1,6 @@
 """List the faults that could sit in some nodes, and build a network and optimizer with them."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -55,7 +54,7 @@ def injections(
     for fault in faults:
         if fault.stage == "update":
             kind = OPTIMIZERS[graph.model.optimizer.type]
-            if graph.trained and issubclass(kind, _host(fault) or Optimizer):
+            if graph.trained and issubclass(kind, HOSTS[fault] or Optimizer):
                 site = Site(graph, graph.nodes[0], graph.model.optimizer)
                 yield from (Injection(fault, {OPTIMIZER: v}) for v in fault.variants(site))
             continue
@@ -66,20 +65,21 @@ def injections(
                     kin = node.spec.type, variant.detail, variant.stage
                     alike.setdefault(kin, {})[node.name] = variant
                     yield Injection(fault, {node.name: variant})
-        if _host(fault) is not Network:
+        if HOSTS[fault] is not Network:
             yield from (Injection(fault, places) for places in alike.values() if len(places) > 1)
 
 
-@cache
-def _host(fault: type[Fault]) -> type | None:
-    """The correct class that the fault overrides."""
+def _overridden(fault: type[Fault]) -> type | None:
     if issubclass(fault, Tampering | Misreading):
         return None
     return next(base for base in fault.__mro__ if not issubclass(base, Fault))
 
 
+HOSTS = {fault: _overridden(fault) for fault in catalogue.FAULTS}  # the correct class, if any
+
+
 def _can_host(node: Node, fault: type[Fault]) -> bool:
-    host, layer = _host(fault), LAYERS[node.spec.type]
+    host, layer = HOSTS[fault], LAYERS[node.spec.type]
     if host is None or host is Network:
         return True
     if issubclass(host, Cell):
@@ -96,7 +96,7 @@ def build(
         for node in chosen
         if (here := [injection for injection in faults if node.name in injection.places])
     }
-    wiring = [(i, place) for i in faults if _host(i.fault) is Network for place in i.places]
+    wiring = [(i, place) for i in faults if HOSTS[i.fault] is Network for place in i.places]
     network = _mixed(Network, wiring)(graph, dtype, chosen, layers)
     updates = [(injection, OPTIMIZER) for injection in faults if OPTIMIZER in injection.places]
     optimizer = _mixed(OPTIMIZERS[graph.model.optimizer.type], updates)(graph)
@@ -127,9 +127,10 @@ def _misread(spec: Any, placed: Placed) -> Any:
 
 def _mixed(correct: type, placed: Placed) -> Any:
     """`correct` with the overrides of those faults that subclass it, or one of its bases."""
-    bases, settings = [], {}
+    bases = []
+    settings: dict[str, Any] = {}
     for injection, place in placed:
-        if (host := _host(injection.fault)) and issubclass(correct, host):
+        if (host := HOSTS[injection.fault]) and issubclass(correct, host):
             bases.append(injection.fault)
             settings |= injection.settings(place)
     if not bases:

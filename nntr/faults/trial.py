@@ -18,6 +18,7 @@ from nntr.train.training import Training
 # A faulty layer rounds differently from the correct one, for which the allowance was measured.
 REPLAY_MARGIN = 4
 UNEXPLAINED_SHARE = 0.1  # of the error, at most, may remain
+LEAST_GAIN = 3  # what that share asks of a value that is only just wrong, on the safe side
 MIN_DIGITS = 5  # of agreement, summed over the wrong values, or a match could be chance
 
 
@@ -99,39 +100,38 @@ class Trial:
         return misses / allowances
 
     @cached_property
-    def _digits(self) -> Array:
-        """For the most wrong values, by how many digits a hypothesis must get each right.
+    def _unexplained(self) -> tuple[Array, float]:
+        """With no fault: by how many digits the worst values are wrong, and the summed squares.
 
-        A fitted number buys the first for nothing. In a free run, one iteration's error predicts
-        the next one's, so only one counts.
+        In a free run one iteration's error predicts the next one's, so only the first has digits.
         """
-        found = []
-        for iteration, frame in self._frames(
-            [], [self.first] if self.own_training else self.iterations
-        ):
-            misses, allowances = self._misses(iteration, frame)
-            found.append(np.sort(np.log10(np.maximum(np.abs(misses) / allowances, 1)))[-1000:])
-        return np.sort(np.concatenate(found))[::-1]
+        digits, squares = [], 0.0
+        for iteration, frame in self._frames([], self.iterations):
+            errors = np.abs(np.divide(*self._misses(iteration, frame)))
+            squares += length(errors) ** 2
+            if iteration == self.first or not self.own_training:
+                worst = np.sort(errors[errors * REPLAY_MARGIN > 1])[-1000:]
+                digits.append(np.log10(np.maximum(worst, LEAST_GAIN)))
+        return np.sort(np.concatenate(digits))[::-1], squares
 
     def is_telling(self, free_numbers: int = 0) -> bool:
-        """Are enough values wrong, by enough, that reproducing them could not be chance?"""
-        return bool(self._digits[free_numbers:].sum() >= MIN_DIGITS)
+        """Could reproducing the wrong values be no chance? A fitted number gets one for nothing."""
+        return bool(self._unexplained[0][free_numbers:].sum() >= MIN_DIGITS)
 
     def confirm(self, faults: list[Injection], screened: Array) -> Match | None:
         """Do `faults` reproduce the candidate at every iteration, beyond chance?"""
-        if not np.abs(screened).max() <= 1:
-            return None
         free_numbers = sum(injection.variant.fit is not None for injection in faults)
-        closer = length(screened) <= UNEXPLAINED_SHARE * length(self.error)
-        if not (closer and self.is_telling(free_numbers)):
+        if not (np.abs(screened).max() <= 1 and self.is_telling(free_numbers)):
             return None
-        residual = 0.0
+        residual = squares = 0.0
         for iteration, frame in self._frames(faults, self.iterations):
             misses, allowances = self._misses(iteration, frame)
             if not (np.abs(misses) <= allowances).all():
                 return None
             residual = max(residual, float(np.abs(misses).max()))
-        return Match(faults, residual)
+            squares += length(misses / allowances) ** 2
+        closer = squares <= UNEXPLAINED_SHARE**2 * self._unexplained[1]
+        return Match(faults, residual) if closer else None
 
 
 def length(vector: Array) -> float:

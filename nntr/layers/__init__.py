@@ -3,6 +3,8 @@
 from nntr.layers import basic, losses, normalization, recurrent, spatial, sru
 from nntr.layers.base import Layer
 
+__all__ = ["LAYERS", "Layer"]
+
 LAYERS: dict[str, type[Layer]] = {
     **dict.fromkeys(("input", "dropout", "flatten", "reshape"), basic.Reshape),
     "permute": basic.Permute,

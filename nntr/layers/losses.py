@@ -18,7 +18,10 @@ class Loss(Layer):
     def summed(self, y: Array, t: Array, real: Array | None) -> tuple[Array, Array, float]:
         """The sum over the real steps, and its derivative as a new array times a number."""
         values, dy = (_where(real, each) for each in self.terms(y, t))
-        return values.sum(), dy, 1
+        return self.add_up(values), dy, 1
+
+    def add_up(self, values: Array, squared: bool = False) -> Array:
+        return np.asarray(np.vdot(values, values) if squared else values.sum())
 
     def divisor(self, y: Array) -> float:
         return y.size
@@ -42,7 +45,7 @@ class Loss(Layer):
 class MSE(Loss):
     def summed(self, y: Array, t: Array, real: Array | None) -> tuple[Array, Array, float]:
         error = _where(real, y - t)
-        return np.vdot(error, error), error, 2
+        return self.add_up(error, squared=True), error, 2
 
 
 class MAE(Loss):

@@ -67,7 +67,7 @@ class Scan:
         raise NotImplementedError
 
     def step_back(self, t: int, d_new: State, *partials: Array) -> State:
-        """Turn the derivatives of `new` at t into those of `old`. Sloped partials are its to use."""
+        """From the derivatives of `new` at t to those of `old`. It may overwrite slopes."""
         raise NotImplementedError
 
     def forward(self, initial: State | None) -> None:

@@ -38,7 +38,7 @@ class SRU(Layer):
         x = inputs[0][:, 0].transpose(axes) * m
         width = x.shape[2]
         # Where each entry of M, (width, [u, f, r]), sits in the stored weight.
-        place = np.arange(3 * width * width).reshape(weights["weight"].shape)
+        place: Array = np.arange(3 * width * width).reshape(weights["weight"].shape)
         if spec.bidirectional:
             place = place.reshape(width, width, 3).swapaxes(1, 2).reshape(width, -1)
         elif spec.time_axis() == 3:

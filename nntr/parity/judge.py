@@ -58,7 +58,7 @@ def _judge(
         _tally(result, check)
         result.findings = _findings(check)
     if not (lone or result.findings):
-        lone = _lockstep(result, golden, free_run, tolerance)
+        lone = _lockstep(result, check, free_run)
     if lone:
         finding = Finding(layer=lone.layer, mismatches=[lone], still_correct=[], suspects=[])
         result.findings = [finding]
@@ -82,13 +82,12 @@ def _anchor(golden: Trace, subject: Trace, tolerance: Tolerance) -> Mismatch | N
     return None
 
 
-def _lockstep(
-    result: Result, golden: Trace, free_run: Iterable[Frame], tolerance: Tolerance
-) -> Mismatch | None:
-    if not tolerance.strict:
+def _lockstep(result: Result, check: NodeCheck, free_run: Iterable[Frame]) -> Mismatch | None:
+    golden = check.evidence.golden
+    if not check.tolerance.strict:
         result.lockstep = "not asserted"
         return None
-    drift = first_drift(golden, free_run)
+    drift = first_drift(golden, free_run, check)
     if drift is None:
         result.lockstep = "passed"
     elif is_stable(golden, drift.iteration):
@@ -120,12 +119,12 @@ def _tally(result: Result, check: NodeCheck) -> None:
     result.too_noisy = _listed(check.keys, check.noisy)
 
     judged: dict[str, bool] = {}
-    seen, clear = check.checked.any(axis=0), (check.checked & ~check.noisy).any(axis=0)
+    seen, clear = check.checked.sum(axis=0), (check.checked & ~check.noisy).sum(axis=0)
     for key, supplied, decisive in zip(check.keys, seen.tolist(), clear.tolist()):
         slot = graph.slots[key]
         # A weight that stays put, as it should, says nothing of the layer's arithmetic.
         if supplied and (slot.kind != "weight" or key in graph.trained):
-            judged[slot.layer] = judged.get(slot.layer, False) or decisive
+            judged[slot.layer] = judged.get(slot.layer, False) or decisive > 0
     require(
         check.mismatches or any(not isinstance(graph.node(name).spec, Input) for name in judged),
         f"{check.evidence.candidate.name}: holds nothing that a layer computes",
@@ -180,5 +179,5 @@ def _echoes(golden: Trace, candidate: Trace) -> bool:
         keys = [key for key in got if key in expected]
         if not all(np.array_equal(got[key], expected[key]) for key in keys):
             return False
-        values += sum(np.count_nonzero(got[key]) for key in keys)
+        values += sum(int(np.count_nonzero(got[key])) for key in keys)
     return values >= ECHO_VALUES

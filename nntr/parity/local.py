@@ -130,14 +130,17 @@ class NodeCheck:
         relative, unit = rule.relative, 1.0
         node = self.graph.node(slot.layer)
         if slot.kind == "loss":
-            summed = node.inputs[:1] if slot.layer in self._losses else node.weights.values()
-            relative = max(relative, rules.sum_share(sum(frame[key].size for key in summed)))
+            terms = sum(frame[key].size for key in node.weights.values())  # of a penalty
+            relative = max(relative, rules.sum_share(terms))
             unit = max(1, sizes[node.inputs[0]]) if isinstance(node.spec, CrossEntropy) else 0
         elif slot.kind in ("gradient", "dx"):
             shares = [dx for consumers in node.consumers for dx in consumers]
             unit = max((self._derivative_unit(dx, sizes, frame) for dx in shares), default=0)
             if node.weights and not isinstance(node.spec, Embedding):
                 unit *= max(1, *(sizes[key] for key in node.inputs))
+            if slot.kind == "gradient":
+                positions = max(_positions(frame[key]) for key in (node.inputs[0], node.outputs[0]))
+                relative = max(relative, rules.sum_share(positions))
         return max(relative * scale, rule.floor * unit, rule.underflow)
 
     def _derivative_unit(self, dx: str, sizes: dict[str, float], frame: Frame) -> float:
@@ -162,3 +165,8 @@ class NodeCheck:
             if error <= bound:
                 break
         return bound
+
+
+def _positions(tensor: Array) -> int:
+    """How many terms a weight gradient sums: the batch times the steps, or times the pixels."""
+    return tensor.size // (tensor.shape[1] if tensor.shape[1] > 1 else tensor.shape[3])

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from nntr.parity import tolerance as rules
+from nntr.parity.local import NodeCheck
 from nntr.parity.locate import causal_order, describe
 from nntr.parity.measure import distances, magnitudes
 from nntr.parity.replay import Shake
@@ -15,24 +16,31 @@ from nntr.train.network import Network
 from nntr.train.training import Training
 
 
-def first_drift(golden: Trace, trace: Iterable[Frame], share: float = 1.0) -> Mismatch | None:
-    """The first tensor of `trace` that leaves `share` of the free-run bound around the golden."""
-    order = causal_order(golden.graph)
+def first_drift(golden: Trace, trace: Iterable[Frame], local: NodeCheck) -> Mismatch | None:
+    """The first tensor of `trace` that leaves the free-run bound around the golden.
+
+    Drift is what comes on top of the rounding that `local` has allowed within the tensor's node.
+    """
     for iteration, frame in enumerate(trace):
         expected = golden.frame(iteration)
-        keys = [key for key in order if key in frame and key in expected]
-        theirs = [expected[key] for key in keys]
-        errors = distances([frame[key] for key in keys], theirs)
-        # The bound is never below its absolute term, so most frames need no magnitudes.
-        doubtful = [n for n, e in enumerate(errors) if not e <= share * rules.FREE_ABSOLUTE]
-        for n, size in zip(doubtful, magnitudes([theirs[n] for n in doubtful])):
-            allowed = share * rules.free_bound(size)
-            if golden.format in rules.FORMAT_BOUNDS:
-                allowed = max(allowed, rules.format_bound(golden.format, size))
-            if not errors[n] <= allowed:
-                pair = frame[keys[n]], theirs[n]
-                return describe(golden.graph, "lockstep", iteration, keys[n], pair, allowed)
+        for key, error, bound in _doubtful(local.keys, frame, expected, 1.0):
+            if not error <= (
+                allowed := bound + float(local.allowed[iteration, local.columns[key]])
+            ):
+                pair = frame[key], expected[key]
+                return describe(golden.graph, "lockstep", iteration, key, pair, allowed)
     return None
+
+
+def _doubtful(
+    order: list[str], got: Frame, expected: Frame, share: float
+) -> Iterator[tuple[str, float, float]]:
+    """(key, error, bound) of each tensor past `share` of the bound's absolute term."""
+    keys = [key for key in order if key in got and key in expected]
+    errors = distances([got[key] for key in keys], [expected[key] for key in keys])
+    for key, error in zip(keys, errors):
+        if not error <= share * rules.FREE_ABSOLUTE:
+            yield key, error, share * rules.free_bound(magnitudes([expected[key]])[0])
 
 
 def numpy_run(golden: Trace) -> Iterator[Frame]:
@@ -40,10 +48,13 @@ def numpy_run(golden: Trace) -> Iterator[Frame]:
 
 
 def is_stable(golden: Trace, last: int) -> bool:
-    """Do honest runs stay well inside the bound up to iteration `last`? Only then is it binding."""
-    graph, rule = golden.graph, rules.STRICT.rule
+    """Do honest runs stay well inside the bound up to iteration `last`? Only then is it binding.
+
+    They are compared with a float64 run, not with the trace, whose drift is the thing in question.
+    """
+    graph, rule, order = golden.graph, rules.STRICT.rule, causal_order(golden.graph)
     first = golden.weights_before(0)
-    runs = [Training(graph, first, Network(graph, np.float64))]
+    exact, runs = Training(graph, first, Network(graph, np.float64)), []
     for seed, amount in enumerate((rule.shake, rule.kink_shake)):
         for way in (1, -1):
             shake = Shake(seed, way * amount)
@@ -53,8 +64,10 @@ def is_stable(golden: Trace, last: int) -> bool:
             rate = run.optimizer.spec.learning_rate * stretch
             run.optimizer.spec = replace(run.optimizer.spec, learning_rate=rate)
             runs.append(run)
-
-    def offsets(run: Training) -> Iterator[Frame]:
-        return (run.step(golden.feeds(iteration)) for iteration in range(last + 1))
-
-    return not any(first_drift(golden, offsets(run), rules.ADMISSION_SHARE) for run in runs)
+    for feeds in map(golden.feeds, range(last + 1)):
+        expected = exact.step(feeds)
+        for run in runs:
+            strays = _doubtful(order, run.step(feeds), expected, rules.ADMISSION_SHARE)
+            if not all(error <= bound for _, error, bound in strays):
+                return False
+    return True

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nntr.layers.losses import Loss
 from nntr.parity.evidence import Evidence, Moment, Scope
 from nntr.parity.measure import distances, magnitudes
 from nntr.parity.tolerance import KINK_FACTOR, Precision
@@ -65,6 +66,11 @@ class _ShakenNetwork(Network):
         return super().gather(node, [self.shake(share) for share in shares])
 
 
+def _plain_loop(values: Array, squared: bool = False) -> Array:
+    """Add one term after another, as C does. A long float32 sum loses its small terms."""
+    return np.cumsum(values * values if squared else values)[-1]
+
+
 class Twin(Replay):
     """What another honest implementation might compute. x is never shaken, so ties stay ties."""
 
@@ -73,6 +79,9 @@ class Twin(Replay):
         network = _ShakenNetwork(graph, dtype, list(scope.nodes))
         super().__init__(evidence, network, optimizer_for(graph) if scope.updates else None)
         self.shake = network.shake = Shake(seed, amount)
+        for layer in network.layers:
+            if isinstance(layer, Loss):
+                layer.add_up = _plain_loop  # type: ignore[method-assign]
         self._read = [key for node in scope.nodes for key in node.weights.values()]
         self._drifting: Training | None = None
 

@@ -81,8 +81,14 @@ case("revealing/optimizer_clipnorm_two_biases", _trained_by, _OPTIMIZERS["clipno
 @revealing
 def regularizers_l1_l2() -> Keywords:
     penalties = {
-        "kernel_regularizer": regularizers.L1(0.01),
-        "recurrent_regularizer": regularizers.L2(0.02),
+        "kernel_regularizer": regularizers.L1L2(0.01, 0.05),
+        "recurrent_regularizer": regularizers.L1L2(0.015, 0.02),
         "bias_regularizer": regularizers.L1L2(0.03, 0.04),
     }
-    return chain(layers.GRU(UNITS, name="gru", **penalties))
+    dense = layers.Dense(
+        8,
+        kernel_regularizer=regularizers.L2(0.02),
+        bias_regularizer=regularizers.L1(0.01),
+        name="dense",
+    )
+    return chain(layers.GRU(UNITS, name="gru", **penalties), dense)

@@ -37,7 +37,8 @@ class Part:
         self.kind, config = class_name(entry), entry["config"]
         self.calls = [_saved_call(node) for node in entry.get("inbound_nodes", ())]
         self.parts: dict[str, Part] = {}
-        self.layer = None
+        self.layer: Any = None
+        self.shape: Any = None  # of its input, if it says
         if self.kind in _MODELS:
             self._read_model(config if isinstance(config, dict) else {"layers": config}, factory)
             self.shape = self.shape or plain((entry.get("build_config") or {}).get("input_shape"))
@@ -76,8 +77,8 @@ class Part:
         for part in self.parts.values():
             yield from part.leaves()
 
-    def model(self, stored_values: int, data_shape: Any) -> Any:
-        """Nested models are opened up: the result has their layers, called in place."""
+    def tensors(self, stored_values: int, data_shape: Any) -> tuple[list[Any], list[Any]]:
+        """The model's inputs and outputs. Nested models' layers are called in place."""
         if self.kind == "Sequential":
             first = next(iter(self.parts))
             require(self.shape or data_shape, "does not say what shape its input has; give --data")

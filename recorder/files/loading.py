@@ -52,7 +52,7 @@ def record_keywords(
             refused.append(f"{error}: replace it with --optimizer")
     require(not refused, ". And ".join(refused))
 
-    inputs, outputs = model.model(
+    inputs, outputs = model.tensors(
         sum(prod(array.shape) for array in saved.arrays.values()), data_shape
     )
     load_weights(model, saved)

@@ -60,7 +60,9 @@ class Factory:
     def _construct(self, entry: dict[str, Any]) -> Any:
         name = class_name(entry)
         require(name in _LAYERS, name)
-        kind, keywords, unknown = _LAYERS[name], {}, []
+        kind: Any = _LAYERS[name]
+        keywords: Options = {}
+        unknown = []
         accepted = {*inspect.signature(kind.__init__).parameters, "name", "trainable"}
         for option, value in self.options(entry).items():
             if option.endswith("_constraint"):

@@ -4,8 +4,10 @@ from typing import Any
 
 from nntr.errors import InputError, located, require
 from nntr.spec import model
+from nntr.spec.basic import Embedding
 from recorder import oracles
 from recorder.framework import keras
+from recorder.plan import Plan
 
 _stock = keras.optimizers
 _COMMON = {
@@ -57,6 +59,18 @@ def translate_optimizer(optimizer: Any) -> tuple[model.Optimizer, Any]:
         return section(**keys | implied | _rate_keys(config["learning_rate"])), kind.from_config(
             config
         )
+
+
+def note_sparse_gradients(plan: Plan, optimizer: model.Optimizer) -> None:
+    """On TensorFlow alone, Keras 3 squares and clips each occurrence of a token by itself."""
+    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+    for spec in (step.spec for step in plan.steps.values()):
+        sparse = isinstance(spec, Embedding) and spec.trainable and not any(spec.penalty("table"))
+        if sparse and (clips or not isinstance(optimizer, model.SGD)):
+            plan.note(
+                f"{spec.name}: a repeated token's gradients are summed before the optimizer sees "
+                "them, as in Keras 2 and PyTorch. Keras 3 on TensorFlow squares each by itself."
+            )
 
 
 def _rate_keys(rate: Any) -> dict[str, Any]:

@@ -173,7 +173,8 @@ def timestep_cell(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         "its state must be its own output of the step before",
     )
     twin = c.twin(layer, x.shape)
-    keys = layer_keys(layer) | {"timestep": len(earlier)}
+    keys = layer_keys(layer)
+    keys["timestep"] = len(earlier)
     spec = recurrent.TimestepGRUCell(unit=layer.units, max_timestep=layer.steps, **keys)
     output = ((x.shape[0], layer.units), VECTOR)
     given = [c.plan.arranged(x), *state]

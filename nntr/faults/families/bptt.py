@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nntr.faults.base import Fault, Fit, Site, Tampering, Variant, Variants, when
+from nntr.faults.base import Fault, Fit, Site, Tampering, Variant, Variants, added, when
 from nntr.layers import recurrent
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.layers.cells import Cell, CellWeights
@@ -134,11 +134,7 @@ class Windowed(Fault, recurrent.Sequence, id="bptt-windowed", stage="backward"):
                 alone = dh * (np.arange(len(dh)) == t)[:, None, None]
                 parts.append(sweep.back(alone, d_final if t == len(dh) - 1 else None))
             dxs, d_initials, gradients = zip(*parts)
-            return (
-                sum(dxs),
-                list(map(sum, zip(*d_initials))),
-                CellWeights(*map(sum, zip(*gradients))),
-            )
+            return sum(dxs[1:], dxs[0]), added(d_initials), CellWeights(*added(gradients))
 
         return sweep._replace(back=back)
 

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nntr.faults.base import Fault, Misreading, Site, Stage, Tampering, Variant, Variants, when
+from nntr.faults.base import (
+    Fault,
+    Misreading,
+    Site,
+    Stage,
+    Tampering,
+    Variant,
+    Variants,
+    added,
+    when,
+)
 from nntr.layers import recurrent
 from nntr.layers.base import Forward, Weights
 from nntr.layers.cells import CellWeights
@@ -104,7 +114,7 @@ class LeaksBetweenRows(Leaky):
                     end = self.leaked(parts[-1][1], end)
                 parts.append(sweep.back(dh[:, row], end))
             dxs, d_initials, gradients = zip(*parts)
-            summed = CellWeights(*map(sum, zip(*gradients)))
+            summed = CellWeights(*added(gradients))
             return np.hstack(dxs), list(map(np.vstack, zip(*d_initials))), summed
 
         final = list(map(np.vstack, zip(*(sweep.final for sweep in sweeps))))

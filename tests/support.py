@@ -1,0 +1,57 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nntr
+
+ROOT = Path(__file__).parent.parent
+GOLDENS = ROOT / "goldens"
+BIN = Path(sys.executable).parent
+ALL = sorted(GOLDENS.rglob("*.info"))
+REVEALING = sorted((GOLDENS / "revealing").glob("*.info"))
+
+
+def revealing(name):
+    return GOLDENS / "revealing" / f"{name}.info"
+
+
+def stem(path):
+    return path.relative_to(GOLDENS).with_suffix("").as_posix()
+
+
+def run(program, *arguments, **options):
+    """One of our commands, as a user starts it."""
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    options = {"capture_output": True, "text": True, "env": environment} | options
+    return subprocess.run([program, *map(str, arguments)], **options)
+
+
+def assert_refused(done, *words):
+    """Exit status 2, and one line that names the cause."""
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    for word in words:
+        assert str(word) in done.stderr
+
+
+def copy_golden(golden, folder, name="case"):
+    folder.mkdir(exist_ok=True)
+    for suffix in (".ini", ".info"):
+        shutil.copyfile(golden.with_suffix(suffix), folder / f"{name}{suffix}")
+    return folder / f"{name}.info"
+
+
+def arrays(trace, keep=lambda name: True):
+    """A trace's tensors as a candidate would name them."""
+    trace = nntr.load(trace) if isinstance(trace, Path) else trace
+    stored = (name for name in trace if name.partition("/")[2] not in trace.graph.unstored)
+    return {name: trace[name].copy() for name in stored if keep(name)}
+
+
+def honest(golden, keep=lambda name: True):
+    """A correct float32 port's tensors."""
+    from nntr.faults.mutation import mutant
+
+    return arrays(mutant(nntr.load(golden), []), keep)
