@@ -141,7 +141,25 @@ KEYS = sorted(
 )
 VALUES = [
     *LAYERS,
-    *["0", "1", "2", "-1", "3,3", "1:2:3", "2:2", "1e40", "true", "same", "causal", "gru", "input", "cell", "cell(1)", "max", "relu"],
+    *[
+        "0",
+        "1",
+        "2",
+        "-1",
+        "3,3",
+        "1:2:3",
+        "2:2",
+        "1e40",
+        "true",
+        "same",
+        "causal",
+        "gru",
+        "input",
+        "cell",
+        "cell(1)",
+        "max",
+        "relu",
+    ],
 ]
 
 

@@ -26,7 +26,7 @@ def source(request):
         return request.getfixturevalue("wheel")
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("this is no git checkout")
-    return f"git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # older pips need a host
 
 
 def installed(folder, *requirements):

@@ -1,4 +1,4 @@
-"""nntr-record on saved models: published ones, ones saved here by both Keras versions, and bad ones."""
+"""nntr-record on saved models: published ones, ones saved by both Keras versions, bad ones."""
 
 import json
 import os
@@ -65,6 +65,12 @@ def in_tf_keras(path, architecture):
     return model
 
 
+def drop_initializers(layers, weights):
+    """Keras has renamed one of them since."""
+    for layer in layers:
+        layer["config"] = {k: v for k, v in layer["config"].items() if "initializer" not in k}
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_model_records_verifies_and_keeps_its_outputs(name, data, tmp_path):
     folder, flags = data / "keras-models", PUBLISHED[name]
@@ -78,8 +84,10 @@ def test_published_model_records_verifies_and_keeps_its_outputs(name, data, tmp_
     golden = nntr.load(tmp_path / "golden.info")
     [x] = golden.feeds(0)[golden.graph.inputs[0]][None, :, 0]
     if "k321" in name:
-        return  # no installed Keras opens it; files of its layout are saved and compared below
-    if "_k3" in name:
+        model = keras.models.load_model(
+            edited(folder / name, tmp_path, drop_initializers), compile=False
+        )
+    elif "_k3" in name:
         model = keras.models.load_model(folder / name, compile=False)
     else:
         model = in_tf_keras(folder / name, folder / flags[1] if "sentiment" in name else None)

@@ -4,7 +4,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import nntr
@@ -180,6 +180,9 @@ def test_gru_block_cell_golden_holds_the_eight_outputs_of_tensorflows_ops():
 @given(st.integers(0, 1 << 32))
 def test_random_models_record_and_verify(tmp_path_factory, seed):
     path = tmp_path_factory.mktemp("random") / "model"
-    assert (
-        nntr.verify(record(file_name=path, **random_model(Random(seed))).info).status != "mismatch"
-    )
+    try:
+        made = record(file_name=path, **random_model(Random(seed)))
+    except nntr.InputError as error:
+        assume("diverges" not in str(error))  # in Keras itself
+        raise
+    assert nntr.verify(made.info).status != "mismatch"

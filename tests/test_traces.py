@@ -152,7 +152,8 @@ DENSE = "type = fully_connected\nunit = 1\n"
         ("[a]\ntype = gru\ninput_shape = 1:2:2\nunit = 2000000", "values in"),
         ("[a]\ntype = lstm\ninput_shape = 1:50000000:1\nunit = 900", "working values"),
         (
-            "[a]\ntype = conv2d\ninput_shape = 1:2:2\nfilters = 1\nkernel_size = 1,1\nstride = 900000,900000\npadding = 900000",
+            "[a]\ntype = conv2d\ninput_shape = 1:2:2\nfilters = 1\nkernel_size = 1,1\n"
+            "stride = 900000,900000\npadding = 900000",
             "working values",
         ),
         ("".join(f"[a{n}]\n{DENSE}" for n in range(limits.LAYERS)), "sections"),
@@ -212,7 +213,8 @@ def test_memory_does_not_grow_with_the_iterations(tmp_path):
 
     ini = tmp_path / "long.ini"
     ini.write_text(
-        "[model]\nbatch_size = 16\nloss = mse\n[optimizer]\ntype = sgd\n[gru]\ntype = gru\nunit = 32\ninput_shape = 40:32\nreturn_sequences = true"
+        "[model]\nbatch_size = 16\nloss = mse\n[optimizer]\ntype = sgd\n"
+        "[gru]\ntype = gru\nunit = 32\ninput_shape = 40:32\nreturn_sequences = true"
     )
     graph, random, peaks = read_graph(ini), np.random.default_rng(0), []
     initial = {s.key: random.uniform(-0.2, 0.2, s.shape).astype("f4") for s in initial_slots(graph)}

@@ -28,7 +28,7 @@ _KINDS: dict[type, tuple[type[model.Optimizer], dict[str, str], dict[str, Any]]]
     oracles.EpsilonOutsideRMSprop: (model.RMSprop, _RMSPROP, {"epsilon_outside": True}),
 }
 _EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
-_INERT = ("name", "learning_rate", "ema_momentum", "layer_keys")
+_INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
 
 
 def translate_optimizer(optimizer: Any) -> tuple[model.Optimizer, Any]:

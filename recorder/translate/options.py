@@ -84,7 +84,7 @@ def nested(layer: Layer) -> dict[str, Layer]:
 
 def copy(layer: Layer, **changes: Any) -> Layer:
     """A new layer of the same class and options, unbuilt and without Keras's dropout."""
-    config = layer.get_config()
+    config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}
     config |= {key: getattr(layer, key) for key in ACTIVATION_OPTIONS if key in config}
     config |= {key: None for key in config if key.endswith("_constraint")}  # refused, or dropped
