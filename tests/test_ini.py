@@ -139,28 +139,8 @@ def test_what_we_write_reads_back_the_same(golden):
 KEYS = sorted(
     {key for kind in LAYERS.values() for key in keys_of(kind)} | {"type", "batch_size", "loss"}
 )
-VALUES = [
-    *LAYERS,
-    *[
-        "0",
-        "1",
-        "2",
-        "-1",
-        "3,3",
-        "1:2:3",
-        "2:2",
-        "1e40",
-        "true",
-        "same",
-        "causal",
-        "gru",
-        "input",
-        "cell",
-        "cell(1)",
-        "max",
-        "relu",
-    ],
-]
+NUMBERS = ["0", "1", "2", "-1", "3,3", "1:2:3", "2:2", "1e40"]
+VALUES = [*LAYERS, *NUMBERS, "true", "same", "causal", "cell", "cell(1)", "max", "relu"]
 
 
 @settings(max_examples=600)

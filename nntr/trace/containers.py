@@ -19,7 +19,7 @@ ZIP_MAGIC, HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 # What zipfile, NumPy and h5py raise on a damaged file.
 DAMAGED = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, RuntimeError, TypeError,
-    OverflowError, SyntaxError,
+    OverflowError, SyntaxError, SystemError,
 )  # fmt: skip
 
 
