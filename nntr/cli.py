@@ -138,7 +138,7 @@ def mutate(paths: tuple[Path, ...], ini: Path | None, as_json: bool) -> None:
     """Say which faults of the catalogue these goldens would miss."""
     from nntr.faults.mutation import mutation_score
 
-    score = mutation_score([load(golden, ini) for golden in find_goldens(paths)])
+    score = mutation_score(load(golden, ini) for golden in find_goldens(paths))
     if as_json:
         _print_json(score)
         return

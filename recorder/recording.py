@@ -1,43 +1,27 @@
 """`record()`: train a Keras model, and write NAME.info and NAME.ini."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import prod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from nntr import limits
 from nntr.atomic import replacing
-from nntr.errors import located, require
-from nntr.spec.graph import Graph
-from nntr.spec.ini_reader import parse_ini
+from nntr.errors import require
 from nntr.spec.ini_writer import format_ini
-from nntr.spec.model import Model, Settings
 from nntr.trace.base import Array, Frame
 from nntr.trace.info import write_info
-from recorder import data
-from recorder.calls import FlatModel, flatten
+from recorder.calls import flatten
 from recorder.capture import Capture
 from recorder.framework import keras, tf
-from recorder.plan import Value
-from recorder.shapes import input_shapes
-from recorder.translate.context import Context, Dialect, keras_errors
-from recorder.translate.losses import Choice, add_loss, choose, per_output
+from recorder.preparation import Options, Setup
 from recorder.translate.model import (
-    check_support,
-    drop_unused,
-    sections,
-    translate_layers,
     with_model_loss,
 )
-from recorder.translate.optimizers import note_sparse_gradients, translate_optimizer
-from recorder.weakness import weaknesses
-
-DEFAULT_RATE = 0.01
+from recorder.weakness import divergence, hidden_recurrence
 
 
 class Recording(NamedTuple):
@@ -48,31 +32,6 @@ class Recording(NamedTuple):
     losses: list[float]  # the total of each iteration, as Keras reports it
     changes: list[str]  # how the golden differs from the model as given
     weaknesses: list[str]  # why the run may be too weak to judge a port
-
-
-class Options(Struct, frozen=True, kw_only=True):
-    """The keywords of `record`. docs/recording.md describes them."""
-
-    inputs: Any = None
-    outputs: Any = None
-    optimizer: Any = None
-    loss_fn_str: Any = None
-    loss_weights: Any = None
-    iteration: int = 10
-    input_shape: Any = None
-    label_shape: Any = None
-    is_onehot: bool | None = None
-    x: Any = None
-    y: Any = None
-    data: Mapping[str, Any] | None = None
-    seed: int = 0
-    batch: int | None = None
-    time: int | None = None
-    keep_weights: bool = True
-    drop_constraints: bool = False
-    dialect: Dialect = Dialect()
-    changes: Sequence[str] = ()  # made before the call, for the INI's comments
-    progress: Callable[[], object] | None = None  # called after each iteration
 
 
 def record(
@@ -90,215 +49,46 @@ def record(
     limits.within(limits.ITERATIONS, options.iteration, "iterations")
     flat = flatten(model, options.inputs, options.outputs, options.input_shape)
     with tf.device("/CPU:0"):  # a GPU may multiply in fewer bits than float32 has
-        return _Recorder(model, flat, options).write(Path(f"{stem}.info"), Path(f"{stem}.ini"))
+        return _write(Setup(model, flat, options), Path(f"{stem}.info"), Path(f"{stem}.ini"))
 
 
-class _Recorder:
-    def __init__(self, model: Any, flat: FlatModel, options: Options) -> None:
-        if options.data is not None:
-            x, y = data.split(
-                options.data, [source.name for source in flat.sources], flat.output_names
-            )
-            options = replace(options, x=x, y=y)
-        self.flat, self.options = flat, options
-        self.compiled = model if getattr(model, "compiled", False) else None
-        self.context = Context(flat, options.dialect)
-        self.plan = self.context.plan
-        self.plan.changes += options.changes
-        check_support(self.context, options.drop_constraints)
-        self.random = np.random.default_rng(options.seed)
-        self.losses: list[float] = []
-        self.first: Frame = {}  # the first iteration's tensors
+def _write(setup: Setup, info: Path, ini: Path) -> Recording:
+    graph, options, changes = setup.graph, setup.options, setup.plan.changes
+    capture = Capture(setup.plan, graph, setup.optimizer, setup.x | setup.y)
+    initial = capture.initial()
+    _require_finite(initial, "the model holds")
+    terms = [slot.key for slot in graph.slots.values() if slot.kind == "loss"]
+    losses: list[float] = []
+    weak: list[str] = []
 
-        xs = _listed(options.x, [source.name for source in flat.sources], "x")
-        shapes = input_shapes(flat, self._given_shapes(xs), options.batch, options.time)
-        for source, shape in zip(flat.sources, shapes):
-            limits.within(limits.TENSOR_VALUES, prod(shape), f"values in {source.name}")
-            if shape != source.shape:
-                self.plan.note(f"The input {source.name} {source.shape} is recorded as {shape}.")
-        ends = self._add_losses(translate_layers(self.context, shapes))
-        drop_unused(self.plan)
-        shares_label = self._shares_label(ends)
-        optimizer_section, optimizer = translate_optimizer(self._optimizer())
-        note_sparse_gradients(self.plan, optimizer_section)
-        names = list(self.plan.steps)[: len(shapes)]
-        settings = Settings(
-            batch_size=shapes[0][0],
-            input_layers=tuple(names) if len(names) > 1 else (),
-            separate_labels=not shares_label,
-        )
-        layers = sections(self.plan, dict(getattr(optimizer, "layer_keys", {})))
-        # Through the INI's text, so that nothing is recorded that the reader would refuse.
-        self.model = parse_ini(format_ini(Model(settings, optimizer_section, layers)))
-        self.graph = Graph(self.model)
-        self._set_weights()
-        self.x, self.y = (
-            self._inputs(dict(zip(names, shapes)), xs),
-            self._labels(ends, shares_label),
-        )
-        self.capture = Capture(self.plan, self.graph, optimizer, self.x | self.y)
-
-    def _given_shapes(self, xs: list[Any] | None) -> list[Any] | None:
-        shape = self.options.input_shape
-        shapes = None if shape is None else list(shape) if np.ndim(shape[0]) else [shape]
-        if xs is None:
-            return shapes
-        own = [np.shape(x) for x in xs]
-        require(
-            shapes is None or list(map(tuple, shapes)) == own, f"x has shape {own}, not {shapes}"
-        )
-        return own
-
-    def _optimizer(self) -> Any:
-        optimizer = self.options.optimizer or getattr(self.compiled, "optimizer", None)
-        if optimizer is None:
-            self.plan.note(f"No optimizer is given: SGD at {DEFAULT_RATE} is used.")
-            return keras.optimizers.SGD(DEFAULT_RATE)
-        if int(getattr(optimizer, "iterations", 0)):
-            self.plan.note("The optimizer starts afresh: a trace holds no optimizer state.")
-        return optimizer
-
-    def _add_losses(self, outputs: list[Value]) -> dict[str, tuple[Value, Choice]]:
-        """Returns, by its step's name, the value that each loss reads and its kind."""
-        names, loss, weights = (
-            self.flat.output_names,
-            self.options.loss_fn_str,
-            self.options.loss_weights,
-        )
-        if self.compiled and weights is None:
-            weights = self.compiled.get_compile_config()["loss_weights"]
-        if loss is None:
-            loss = getattr(self.compiled, "loss", None) or list(map(self._default_loss, outputs))
-        choices = map(choose, per_output(loss, names, "loss"))
-        ends = {}
-        for y, choice, weight in zip(
-            outputs, choices, per_output(weights, names, "loss weight", 1.0)
-        ):
-            name = "loss" if len(outputs) == 1 else f"{(y.logits or y).step}_loss"
-            read = add_loss(self.context, name, y, choice, weight)
-            ends[next(reversed(self.plan.steps))] = read, choice
-        return ends
-
-    def _default_loss(self, y: Value) -> str:
-        ending = self.plan.steps[y.step].spec.activation
-        loss = {"softmax": "categorical_crossentropy", "sigmoid": "binary_crossentropy"}.get(
-            ending, "mse"
-        )
-        self.plan.note(f"No loss is given: {loss} is used for {(y.logits or y).step}.")
-        return loss
-
-    def _shares_label(self, ends: dict[str, tuple[Value, Choice]]) -> bool:
-        """As in nntrainer, one label serves every output when just one is given or described."""
-        y, label_shape = self.options.y, self.options.label_shape
-        values = [value for value, _ in ends.values()]
-        for value in values if label_shape else ():
-            require(
-                prod(label_shape) == prod(value.shape),
-                f"label_shape {label_shape} does not fit the output {value.shape}",
-            )
-        if len(ends) == 1:
-            return True
-        shares = not isinstance(y, list | tuple | dict) if y is not None else bool(label_shape)
-        alike = len({(value.shape, value.axes) for value in values}) == 1
-        require(alike or not shares, "one label cannot serve outputs of different shapes")
-        return shares
-
-    def _set_weights(self) -> None:
-        kept: set[int] = set()
-        for layer, twin in self.context.twins.values():
-            if layer.built and self.options.keep_weights:
-                with located(layer.name), keras_errors():
-                    twin.set_weights(layer.get_weights())
-                alike = all(
-                    w.trainable == layer.trainable
-                    for w, t in zip(layer.weights, twin.weights)
-                    if t.trainable
-                )
-                require(
-                    alike, f"{layer.name}: freezing only some of its weights is not implemented"
-                )
-                kept.update(map(id, twin.weights))
-        for name, step in self.plan.steps.items():
-            for weight, (variable, _) in zip(self.graph.node(name).weights, step.weights):
-                if id(variable) not in kept:
-                    kept.add(id(variable))
-                    drawn = data.draw_weight(self.random, step.spec, weight, tuple(variable.shape))
-                    variable.assign(drawn.astype(np.float32))
-            if getattr(step.spec, "stateful", False):
-                self.plan.note(f"{name} starts from a zero state.")
-
-    def _inputs(self, shapes: dict[str, Any], xs: list[Any] | None) -> dict[str, Array]:
-        feeds = {}
-        for n, (name, shape) in enumerate(shapes.items()):
-            with located(f"the input {name}"):
-                if xs is None:
-                    feeds[name] = data.draw_input(self.random, self.plan, name, shape)
-                else:
-                    tokens = data.vocabulary(data.readers(self.plan, name))
-                    feeds[name] = data.given_input(xs[n], tokens)
-        return feeds
-
-    def _labels(self, ends: dict[str, tuple[Value, Choice]], shared: bool) -> dict[str, Array]:
-        y = self.options.y
-        ys = _listed(y, self.flat.output_names[: 1 if shared else None], "y")
-        labels = []
-        for n, (name, (value, choice)) in enumerate(list(ends.items())[: 1 if shared else None]):
-            with located(f"the label of {name}"):
-                if ys is None:
-                    labels.append(
-                        data.draw_label(self.random, choice, value.shape, self.options.is_onehot)
-                    )
-                else:
-                    labels.append(data.given_label(ys[n], choice, value.shape))
-        return dict(zip(ends, labels * len(ends) if shared else labels))
-
-    def write(self, info: Path, ini: Path) -> Recording:
-        initial = self.capture.initial()
-        _require_finite(initial, "the model holds")
-        with replacing(info, ini) as (info_draft, ini_draft):
-            with info_draft.open("wb") as file:
-                write_info(file, self.graph, initial, self._frames())
-            weak = list(weaknesses(self.graph, initial, self.first, self.losses))
-            comments = (
-                f"Recorded by nntr-parity with Keras {keras.__version__} "
-                f"on TensorFlow {tf.__version__}.",
-                f"Seed: {self.options.seed}",
-                f"Iterations: {self.options.iteration}",
-                *(f"Changed: {change}" for change in self.plan.changes),
-                *(f"Weak: {weakness}" for weakness in weak),
-            )
-            model = replace(with_model_loss(self.model, self.plan), comments=comments)
-            ini_draft.write_text(format_ini(model), encoding="utf-8", newline="\n")
-        return Recording(
-            info, ini, [*self.x.values()], [*self.y.values()], self.losses, self.plan.changes, weak
-        )
-
-    def _frames(self) -> Iterator[Frame]:
-        totals = [slot.key for slot in self.graph.slots.values() if slot.kind == "loss"]
-        for iteration, frame in enumerate(self.capture.frames(self.options.iteration)):
-            _require_finite(
-                frame,
-                f"the run diverges (lower the rate or the inputs): iteration {iteration} has",
-            )
-            self.first = self.first or frame
-            self.losses.append(sum(float(frame[key]) for key in totals))
+    def frames() -> Iterator[Frame]:
+        for iteration, frame in enumerate(capture.frames(options.iteration)):
+            hint = "the run diverges (lower the rate or the inputs)"
+            _require_finite(frame, f"{hint}: iteration {iteration} has")
+            if not iteration:
+                weak.extend(hidden_recurrence(graph, initial, frame))
+            losses.append(sum(float(frame[key]) for key in terms))
             yield frame
-            if self.options.progress:
-                self.options.progress()
+            if options.progress:
+                options.progress()
+
+    with replacing(info, ini) as (info_draft, ini_draft):
+        with info_draft.open("wb") as file:
+            write_info(file, graph, initial, frames())
+        weak.extend(divergence(losses))
+        versions = f"Keras {keras.__version__} on TensorFlow {tf.__version__}"
+        comments = (
+            f"Recorded by nntr-parity with {versions}.",
+            f"Seed: {options.seed}",
+            f"Iterations: {options.iteration}",
+            *(f"Changed: {change}" for change in changes),
+            *(f"Weak: {weakness}" for weakness in weak),
+        )
+        model = replace(with_model_loss(setup.model, setup.plan), comments=comments)
+        ini_draft.write_text(format_ini(model), encoding="utf-8", newline="\n")
+    return Recording(info, ini, [*setup.x.values()], [*setup.y.values()], losses, changes, weak)
 
 
 def _require_finite(frame: Frame, context: str) -> None:
     for key, array in frame.items():
         require(np.isfinite(array).all(), f"{context} a value that is not finite in {key}")
-
-
-def _listed(arrays: Any, names: list[str], what: str) -> list[Any] | None:
-    """One array per name, from a single array, a list, or a dict."""
-    if arrays is None:
-        return None
-    if isinstance(arrays, dict):
-        return per_output(arrays, names, what)
-    if len(names) == 1 and not (isinstance(arrays, list | tuple) and hasattr(arrays[0], "shape")):
-        return [arrays]
-    require(len(arrays) == len(names), f"{what} needs {len(names)} arrays, not {len(arrays)}")
-    return list(arrays)

@@ -14,7 +14,7 @@ _MOST_FLAT = 0.5
 _MOST_GROWTH = 10
 
 
-def weaknesses(graph: Graph, initial: Frame, first: Frame, losses: list[float]) -> Iterator[str]:
+def hidden_recurrence(graph: Graph, initial: Frame, first: Frame) -> Iterator[str]:
     for node in graph.nodes:
         if not isinstance(node.spec, Sequence):
             continue
@@ -29,6 +29,9 @@ def weaknesses(graph: Graph, initial: Frame, first: Frame, losses: list[float]) 
                 f"{share:.0%} of {node.name}'s gates are saturated, which hides faults behind "
                 "them. Give inputs of the scale that it was trained on, or smaller (--data)."
             )
+
+
+def divergence(losses: list[float]) -> Iterator[str]:
     if max(losses) > _MOST_GROWTH * losses[0]:
         yield (
             f"The loss diverges, from {losses[0]:.3g} to {max(losses):.3g}, so later iterations "

@@ -6,9 +6,9 @@ import time
 from xml.etree import ElementTree
 
 import numpy as np
-import pytest
 
 import nntr
+import pytest
 from tests.support import GOLDENS, ROOT, assert_refused, copy_golden, honest, revealing, run
 
 GOLDEN = revealing("gru")
@@ -212,3 +212,10 @@ def test_plugin_takes_goldens_outside_the_project_and_a_program(pytester):
         "--nntr", revealing("rnn"), "--nntr", GOLDEN, f"--nntr-impl={MY_LAYERS}:LAYERS"
     ).assert_outcomes(passed=1, skipped=1)
     assert pytester.runpytest_subprocess("--nntr", ".").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_plugin_runs_on_a_worker_that_is_set_up_like_a_remote_one(pytester):
+    copy_golden(GOLDEN, pytester.path / "goldens")
+    worker = f"popen//python={sys.executable}//chdir={pytester.path}"
+    result = pytester.runpytest_subprocess("--nntr=goldens", "--dist", "load", "--tx", worker)
+    result.assert_outcomes(passed=1)

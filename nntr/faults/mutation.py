@@ -1,6 +1,6 @@
 """The mutation score: which of the catalogue's faults would a set of goldens miss?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -53,18 +53,14 @@ def catches(golden: Trace, injection: Injection) -> bool:
     return bool(check.mismatches)
 
 
-def mutation_score(goldens: Sequence[Trace]) -> Score:
+def mutation_score(goldens: Iterable[Trace]) -> Score:
+    caught_by: dict[str, str] = {}
     for golden in goldens:
         passes = judge(golden).result.status != "mismatch"
         require(passes, f"{golden.name}: fails verification itself, so it would catch anything")
-    score = Score([], [], {}, {})
-    for fault in FAULTS:
-        for golden in goldens:
+        for fault in (fault for fault in FAULTS if fault.id not in caught_by):
             if any(catches(golden, injection) for injection in usual_spellings(golden, fault)):
-                score.caught.append(fault.id)
-                score.caught_by[fault.id] = golden.name
-                break
-        else:
-            score.missed.append(fault.id)
-            score.exposed_by[fault.id] = fault.sentences()[2]
-    return score
+                caught_by[fault.id] = golden.name
+    exposed_by = {fault.id: fault.sentences()[2] for fault in FAULTS if fault.id not in caught_by}
+    caught = [fault.id for fault in FAULTS if fault.id in caught_by]
+    return Score(caught, list(exposed_by), caught_by, exposed_by)

@@ -38,9 +38,11 @@ class Evidence:
         borrowed = [key for key in self.graph.weights if key not in weights]
         if borrowed:
             weights = golden.weights_before(iteration) | weights
-        feeds = golden.feeds(iteration)
-        if not iteration or golden.format != "nnmodelgolden":
-            feeds = {key: candidate.initial.get(key, feed) for key, feed in feeds.items()}
+        # A float16 candidate has its own rounding of the first batch.
+        feeds = {
+            key: candidate.initial.get(key, feed) if feed is golden.initial[key] else feed
+            for key, feed in golden.feeds(iteration).items()
+        }
         moment = Moment(got, feeds | got, weights, borrowed if iteration else [])
         self._latest = iteration, moment
         return moment

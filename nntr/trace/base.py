@@ -43,6 +43,7 @@ class Trace(Mapping[str, Array]):
 
     def __init__(self, name: str, graph: Graph, iterations: int) -> None:
         self.name, self.graph, self.iterations = name, graph, iterations
+        self._looked_up: tuple[int | None, Frame] = None, {}  # names come an iteration at a time
 
     def frame(self, iteration: int) -> Frame:
         """Every tensor that the trace holds of an iteration, or of INITIAL."""
@@ -72,9 +73,10 @@ class Trace(Mapping[str, Array]):
         when, _, key = name.partition("/")
         iteration = int(when) if when.isdecimal() else INITIAL
         if address(iteration, key) == name and iteration < self.iterations:
-            frame = self.frame(iteration)
-            if key in frame:
-                return frame[key]
+            if self._looked_up[0] != iteration:
+                self._looked_up = iteration, self.frame(iteration)
+            if key in self._looked_up[1]:
+                return self._looked_up[1][key]
         raise KeyError(str(unknown("tensor", name, (address(0, key) for key in self.held(0)))))
 
     def __iter__(self) -> Iterator[str]:

@@ -92,7 +92,8 @@ def with_model_loss(model: Model, plan: Plan) -> Model:
     ends = [step for step in plan.steps.values() if isinstance(step.spec, losses.Loss)]
     kinds = {type(step.spec) for step in ends}
     read = [x.step for step in plan.steps.values() for x in step.inputs]
-    plain = all(
+    # The `loss` key puts a loss on every layer that nothing reads.
+    plain = len(plan.steps.keys() - set(read)) == len(ends) and all(
         replace(step.spec, name="", input_layers=()) == type(step.spec)()
         and read.count(step.inputs[0].step) == 1
         and step.inputs[0].output == 0
