@@ -5,6 +5,7 @@ import runpy
 import shutil
 
 import pytest
+
 from nntr import limits
 from nntr.cli import nntr as command
 from nntr.faults.catalogue import FAULTS

@@ -2,11 +2,11 @@
 
 import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nntr
-import pytest
 from nntr.spec.graph import Graph, read_graph
 from nntr.spec.ini_reader import keys_of, parse_ini
 from nntr.spec.ini_writer import format_ini

@@ -6,9 +6,9 @@ import time
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 import nntr
-import pytest
 from tests.support import GOLDENS, ROOT, assert_refused, copy_golden, honest, revealing, run
 
 GOLDEN = revealing("gru")
@@ -214,8 +214,10 @@ def test_plugin_takes_goldens_outside_the_project_and_a_program(pytester):
     assert pytester.runpytest_subprocess("--nntr", ".").ret == pytest.ExitCode.USAGE_ERROR
 
 
-def test_plugin_runs_on_a_worker_that_is_set_up_like_a_remote_one(pytester):
+def test_plugin_runs_on_a_worker_that_is_set_up_like_a_remote_one(pytester, tmp_path):
     copy_golden(GOLDEN, pytester.path / "goldens")
-    worker = f"popen//python={sys.executable}//chdir={pytester.path}"
-    result = pytester.runpytest_subprocess("--nntr=goldens", "--dist", "load", "--tx", worker)
+    worker = f"popen//python={sys.executable}//chdir={tmp_path}"
+    result = pytester.runpytest_subprocess(
+        f"--nntr={pytester.path}/goldens", "--dist", "load", "--tx", worker
+    )
     result.assert_outcomes(passed=1)

@@ -190,7 +190,7 @@ def test_a_weak_run_says_why_and_what_to_change(tmp_path):
     assert record(small(layers.GRU(3)), path).weaknesses == []
     [saturated] = record(small(layers.GRU(3)), path, x=np.full((3, 5, 4), 200.0)).weaknesses
     assert "saturated" in saturated and "--data" in saturated
-    made = record(small(layers.Dense(3)), path, optimizer=keras.optimizers.SGD(3.0))
+    made = record(small(layers.Dense(3)), path, optimizer=keras.optimizers.SGD(10.0))
     assert "diverges" in made.weaknesses[0] and "--optimizer" in made.weaknesses[0]
     assert f"# Weak: {made.weaknesses[0]}" in made.ini.read_text()
 

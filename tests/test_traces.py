@@ -6,11 +6,11 @@ import zipfile
 
 import h5py
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nntr
-import pytest
 from nntr import limits
 from nntr.trace.named import export
 from tests.support import arrays, assert_refused, copy_golden, revealing, run

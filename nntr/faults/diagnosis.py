@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from nntr.faults.base import Stage
+from nntr.faults.base import Fault, Stage
+from nntr.faults.catalogue import FAULTS
 from nntr.faults.injection import OPTIMIZER, Injection, injections
 from nntr.faults.search import Search
 from nntr.faults.trial import Match, Trial, length
@@ -14,6 +16,7 @@ from nntr.parity.local import NodeCheck
 from nntr.parity.results import Cause, Finding
 
 TIME_LIMIT = 60.0  # seconds of search per golden; the verdict never depends on it
+RECONSIDERED = 8  # how many of the latest explanations a later stage may narrow down
 
 
 @np.errstate(all="ignore")
@@ -23,6 +26,7 @@ def diagnose(verdict: Verdict) -> None:
     diagnosis = _Diagnosis(verdict.check, result.findings)
     for stage, layers, keys in _stages(verdict.check):
         diagnosis.explain(stage, layers, keys)
+    diagnosis.publish()
     causes = (cause.id for finding in result.findings for cause in finding.causes)
     result.causes = list(dict.fromkeys(causes))
     if time.monotonic() > diagnosis.deadline:
@@ -47,100 +51,106 @@ def _stages(check: NodeCheck) -> Iterator[tuple[Stage, list[str], list[str]]]:
             yield stage, list(dict.fromkeys(layers)), keys
 
 
+class _Explanation(NamedTuple):
+    matches: list[Match]  # the hypotheses that do equally well; the first is carried forward
+    layers: set[str]  # whose wrong tensors they reproduce
+    stages: list[Stage]
+
+
 class _Diagnosis:
     def __init__(self, check: NodeCheck, findings: list[Finding]) -> None:
         self.check, self.deadline = check, time.monotonic() + TIME_LIMIT
         self.findings = {finding.layer: finding for finding in findings}
-        # For each stage explained so far, the hypotheses that explain it equally well.
-        self.explained: list[tuple[list[Match], list[Finding], list[Stage]]] = []
-        self.tried_own_training = self.trains_wrongly = False
+        self.explanations: list[_Explanation] = []
         self.mysteries: set[str] = set()  # layers whose forward pass nothing explains
+        self.tried_own_training = self.trains_wrongly = False
+        # The steps of an unrolled cell run the same code, and so most likely have the same faults.
+        self.found_with_weights: dict[tuple[str, ...], set[type[Fault]]] = {}
 
     def explain(self, stage: Stage, layers: list[str], keys: list[str]) -> None:
-        findings = [self.findings[layer] for layer in layers]
+        if time.monotonic() > self.deadline:
+            return self._give_up(stage, layers, "")
         trial = Trial(self.check, keys, own_training=self.trains_wrongly)
         involved = {node.name for node in trial.scope.nodes}
         if involved & self.mysteries or not np.isfinite(trial.error).all():
-            self._give_up(stage, findings, "")
-        elif not trial.is_telling():
-            self._give_up(
-                stage, findings, "Too few values are wrong, by too little, to tell faults apart."
-            )
-        elif not self._follows_from_earlier(trial, stage, findings):
-            self._search(trial, stage, findings)
-        self._publish()
+            return self._give_up(stage, layers, "")
+        if not trial.is_telling():
+            few = "Too few values are wrong, by too little, to tell faults apart."
+            return self._give_up(stage, layers, few)
+        if earlier := self._follows_from_earlier(trial):
+            earlier.layers.update(layers)
+            earlier.stages.extend({stage} - set(earlier.stages))
+            return None
 
-    def _known(self, trial: Trial, but: list[Match] | None = None) -> list[Injection]:
-        involved = {node.name for node in trial.scope.nodes} | {OPTIMIZER}
-        faults = [
-            f for matches, _, _ in self.explained if matches is not but for f in matches[0].faults
-        ]
-        return [injection for injection in faults if involved & injection.places.keys()]
-
-    def _follows_from_earlier(self, trial: Trial, stage: Stage, findings: list[Finding]) -> bool:
-        """Is this stage wrong only through faults that are named already? It may single one out."""
-        for matches, named, stages in reversed(self.explained):
-            others = self._known(trial, but=matches)
-            if len(others) == len(self._known(trial)):
-                continue
-            hypotheses = [(match, others + match.faults) for match in matches]
-            surviving = [
-                m for m, faults in hypotheses if trial.confirm(faults, trial.screen(faults))
-            ]
-            if surviving:
-                matches[:] = surviving
-                named += [finding for finding in findings if all(finding is not f for f in named)]
-                stages += [stage] * (stage not in stages)
-                return True
-        return False
-
-    def _search(self, trial: Trial, stage: Stage, findings: list[Finding]) -> None:
-        search, matches = self._attempt(trial, stage)
+        search, matches = self._search(trial, stage, layers[0])
         hidden_training = trial.first and self.check.evidence.at(trial.first).borrowed
         if not matches and hidden_training and not self.tried_own_training:
-            self.tried_own_training = True
             # Right at first and wrong later, with no weights shown: it may be training wrongly.
-            search, matches = self._attempt(Trial(self.check, trial.keys, own_training=True), stage)
-            self.trains_wrongly = bool(matches)
-        if matches:
-            self.explained.append((matches, list(findings), [stage]))
-        else:
-            self._give_up(stage, findings, _evidence(trial, search))
+            search, matches = self._search(Trial(self.check, keys, True), stage, layers[0])
+            self.tried_own_training, self.trains_wrongly = True, bool(matches)
+        if not matches:
+            return self._give_up(stage, layers, _evidence(trial, search))
+        return self.explanations.append(_Explanation(matches, set(layers), [stage]))
 
-    def _attempt(self, trial: Trial, stage: Stage) -> tuple[Search, list[Match]]:
-        scope, known = trial.scope, self._known(trial)
+    def _relevant(self, trial: Trial) -> list[_Explanation]:
+        involved = {node.name for node in trial.scope.nodes} | {OPTIMIZER}
+        return [
+            explanation
+            for explanation in self.explanations
+            if any(involved & fault.places.keys() for fault in explanation.matches[0].faults)
+        ]
+
+    def _follows_from_earlier(self, trial: Trial) -> _Explanation | None:
+        """Is this stage wrong only through faults that are named already? It may single one out."""
+        relevant = self._relevant(trial)
+        for explanation in reversed(relevant[-RECONSIDERED:]):
+            others = _carried([other for other in relevant if other is not explanation])
+            surviving = [
+                match
+                for match in explanation.matches
+                if trial.confirm(others + match.faults, trial.screen(others + match.faults))
+            ]
+            if surviving:
+                explanation.matches[:] = surviving
+                return explanation
+        return None
+
+    def _search(self, trial: Trial, stage: Stage, layer: str) -> tuple[Search, list[Match]]:
+        graph, scope = self.check.graph, trial.scope
         stages = {stage} | ({"backward", "update"} if scope.updates else set())
-        if scope.backward and not self._shows_forward(trial):
-            stages.add("forward")
-        suspects = [i for i in injections(self.check.graph, scope.nodes) if i.stage in stages]
-        search = Search(trial, known, self.deadline)
-        return search, search.run(suspects)
-
-    def _shows_forward(self, trial: Trial) -> bool:
-        """Does the candidate hold the tensors that would have shown a forward fault?"""
         held = self.check.evidence.at(trial.first).got
-        return all(node.outputs[0] in held for node in trial.scope.nodes if node.weights)
+        if scope.backward and any(n.weights and n.outputs[0] not in held for n in scope.nodes):
+            stages.add("forward")  # no output was given that would have shown such a fault
+        weights = (stage, *(graph.node(layer).weights.values() or [layer]))
+        likely = self.found_with_weights.setdefault(weights, set())
+        search = Search(trial, _carried(self._relevant(trial)), self.deadline)
+        for faults in filter(None, ([fault for fault in FAULTS if fault in likely], FAULTS)):
+            suspects = [i for i in injections(graph, scope.nodes, faults) if i.stage in stages]
+            if matches := search.run(suspects):
+                likely.update(injection.fault for match in matches for injection in match.faults)
+                return search, matches
+        return search, []
 
-    def _give_up(self, stage: Stage, findings: list[Finding], evidence: str) -> None:
-        for finding in findings:
+    def _give_up(self, stage: Stage, layers: list[str], evidence: str) -> None:
+        for finding in map(self.findings.__getitem__, layers):
             finding.unexplained.append(stage)
             finding.evidence = finding.evidence or evidence
-            if stage == "forward":
-                self.mysteries.add(finding.layer)
+        if stage == "forward":
+            self.mysteries.update(layers)
 
-    def _publish(self) -> None:
-        for finding in self.findings.values():
-            finding.causes = []
-        for matches, findings, stages in self.explained:
+    def publish(self) -> None:
+        for matches, layers, stages in self.explanations:
             causes = {
-                (injection.fault.id, injection.detail, *injection.places): _cause(
-                    injection, match, stages
-                )
+                (fault.fault.id, fault.detail, *fault.places): _cause(fault, match, stages)
                 for match in matches
-                for injection in match.faults
+                for fault in match.faults
             }
-            for finding in findings:
-                finding.causes += causes.values()
+            for layer in layers:
+                self.findings[layer].causes += causes.values()
+
+
+def _carried(explanations: list[_Explanation]) -> list[Injection]:
+    return [fault for explanation in explanations for fault in explanation.matches[0].faults]
 
 
 def _cause(injection: Injection, match: Match, stages: list[Stage]) -> Cause:
