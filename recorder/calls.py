@@ -8,6 +8,7 @@ from nntr.errors import require
 from recorder.framework import keras
 
 Layer = Any
+TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
 
 
 class Call(NamedTuple):
@@ -23,6 +24,7 @@ class Source(NamedTuple):
     name: str
     shape: tuple[int | None, ...]
     tensor: int
+    whole_numbers: bool
 
 
 class FlatModel:
@@ -31,11 +33,17 @@ class FlatModel:
     def __init__(self, inputs: list[Any]) -> None:
         self._numbers = count()
         self.sources = [
-            Source(x._keras_history.operation.name, tuple(x.shape), next(self._numbers))
+            Source(
+                x._keras_history.operation.name,
+                tuple(x.shape),
+                next(self._numbers),
+                "int" in x.dtype,
+            )
             for x in inputs
         ]
         self.calls: list[Call] = []
         self.outputs: list[int] = []
+        self.input_names = [source.name for source in self.sources]
         self.output_names: list[str] = []
 
     def consumers(self, tensor: int) -> list[Layer]:
@@ -77,12 +85,10 @@ def _is_functional(layer: Layer) -> bool:
 def _split_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
     """A call's tensors, and its other keywords. A mask that Keras passed is left out."""
     keywords = {k: v for k, v in node.arguments.kwargs.items() if keras.tree.flatten(v) != [None]}
-    named = [
-        keywords.pop(k)
-        for k in ("inputs", "sequences", "initial_state", "states", "state")
-        if k in keywords
-    ]
-    tensors = [x for x in keras.tree.flatten([node.arguments.args, named]) if x is not None]
+    given = [*node.arguments.args, *(keywords.pop(k) for k in TENSOR_KEYWORDS if k in keywords)]
+    if isinstance(given[0], dict) and _is_functional(node.operation):
+        given[0] = [given[0][name] for name in _names(node.operation.input)]
+    tensors = [x for x in keras.tree.flatten(given) if x is not None]
     symbolic = all(isinstance(x, keras.KerasTensor) for x in tensors)
     require(symbolic, f"{node.operation.name} is called on a constant, which is not implemented")
     own_masks = {id(getattr(x, "_keras_mask", None)) for x in tensors} | {id(None)}
@@ -127,14 +133,21 @@ def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatMode
         require(
             _is_functional(model), f"{type(model).__name__} is no Sequential or functional model"
         )
-        inputs, outputs = model.inputs, model.outputs
-    inputs, outputs = keras.tree.flatten(inputs), keras.tree.flatten(outputs)
-    flat = FlatModel(inputs)
-    flat.outputs = flat.graph(inputs, outputs, list(range(len(inputs))), {})
-    flat.output_names = [y._keras_history.operation.name for y in outputs]
-    if isinstance(getattr(model, "output", None), dict):
-        flat.output_names = sorted(model.output)
+        inputs, outputs = model.input, model.output
+    sources = keras.tree.flatten(inputs)
+    flat = FlatModel(sources)
+    flat.outputs = flat.graph(sources, keras.tree.flatten(outputs), list(range(len(sources))), {})
+    flat.input_names, flat.output_names = _names(inputs), _names(outputs)
     return flat
+
+
+def _names(tensors: Any) -> list[str]:
+    """What losses and data call a model's inputs or outputs: their keys, or else their layers."""
+    flat = keras.tree.flatten(tensors)
+    if isinstance(tensors, dict) and len(tensors) == len(flat):
+        keys = {id(tensor): key for key, tensor in tensors.items()}
+        return [keys[id(tensor)] for tensor in flat]
+    return [tensor._keras_history.operation.name for tensor in flat]
 
 
 def _chain_of(model: Any, input_shape: Any) -> tuple[Any, list[Layer]]:

@@ -67,7 +67,8 @@ class Capture:
                 taps |= zip(node.derivatives, given)
                 sources = [masks[name] for name in step.spec.mask_sources()]
                 outputs = step.run(given, reduce(tf.logical_or, sources) if sources else None)
-                tensors |= zip(node.outputs, keras.tree.flatten(outputs), strict=True)
+                stored = [key for key in node.outputs if key not in self.graph.unstored]
+                tensors |= zip(stored, keras.tree.flatten(outputs), strict=True)
                 if step.make_mask:
                     masks[node.name] = step.make_mask(given[0])
                 if node.penalty:

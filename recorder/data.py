@@ -50,14 +50,14 @@ def readers(plan: Plan, name: str) -> list[Layer]:
     return found
 
 
-def draw_input(random: Random, plan: Plan, name: str, shape: Shape) -> Array:
+def draw_input(random: Random, plan: Plan, name: str, shape: Shape, whole: bool) -> Array:
     layers = readers(plan, name)
     if tokens := vocabulary(layers):
         reserved = any(isinstance(layer, Embedding) and layer.mask_zero for layer in layers)
         x = np.floor(random.uniform(min(reserved, tokens - 1), tokens, shape))
         x.flat[-1] = x.flat[x.size // 2]  # a repeated index
     else:
-        x = random.uniform(-1, 1, shape)
+        x = np.floor(random.uniform(0, 4, shape)) if whole else random.uniform(-1, 1, shape)
     paddings = [layer.padding_value() for layer in layers if isinstance(layer, Embedding | Masking)]
     if (padding := next((value for value in paddings if value is not None), None)) is not None:
         averages = any(

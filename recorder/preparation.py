@@ -63,9 +63,7 @@ class Setup:
 
     def __init__(self, model: Any, flat: FlatModel, options: Options) -> None:
         if options.data is not None:
-            x, y = data.split(
-                options.data, [source.name for source in flat.sources], flat.output_names
-            )
+            x, y = data.split(options.data, flat.input_names, flat.output_names)
             options = replace(options, x=x, y=y)
         self.flat, self.options = flat, options
         self.compiled = model if getattr(model, "compiled", False) else None
@@ -75,7 +73,7 @@ class Setup:
         check_support(self.context, options.drop_constraints)
         self.random = np.random.default_rng(options.seed)
 
-        xs = _listed(options.x, [source.name for source in flat.sources], "x")
+        xs = _listed(options.x, flat.input_names, "x")
         shapes = input_shapes(flat, self._given_shapes(xs), options.batch, options.time)
         for source, shape in zip(flat.sources, shapes):
             limits.within(limits.TENSOR_VALUES, prod(shape), f"values in {source.name}")
@@ -192,12 +190,14 @@ class Setup:
     def _inputs(self, shapes: dict[str, Any], xs: list[Any] | None) -> dict[str, Array]:
         feeds = {}
         for n, (name, shape) in enumerate(shapes.items()):
+            whole = self.flat.sources[n].whole_numbers
             with located(f"the input {name}"):
                 if xs is None:
-                    feeds[name] = data.draw_input(self.random, self.plan, name, shape)
+                    feeds[name] = data.draw_input(self.random, self.plan, name, shape, whole)
                 else:
                     tokens = data.vocabulary(data.readers(self.plan, name))
                     feeds[name] = data.given_input(xs[n], tokens)
+                    require(not (whole and (feeds[name] % 1).any()), "must hold whole numbers")
         return feeds
 
     def _labels(self, ends: dict[str, tuple[Value, Choice]], shared: bool) -> dict[str, Array]:

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from nntr import limits
 from nntr.atomic import replacing
 from nntr.errors import require
+from nntr.spec.graph import Graph
 from nntr.spec.ini_writer import format_ini
+from nntr.spec.losses import OnLogits
 from nntr.trace.base import Array, Frame
 from nntr.trace.info import write_info
 from recorder.calls import flatten
@@ -54,6 +56,13 @@ def record(
 
 def _write(setup: Setup, info: Path, ini: Path) -> Recording:
     graph, options, changes = setup.graph, setup.options, setup.plan.changes
+    model = with_model_loss(setup.model, setup.plan)
+    for loss in Graph(model).losses:
+        if isinstance(loss.spec, OnLogits):
+            changes.append(
+                f"{loss.inputs[0]} holds logits; a port may give what follows the final "
+                f"activation as {loss.outputs[1]}."
+            )
     capture = Capture(setup.plan, graph, setup.optimizer, setup.x | setup.y)
     initial = capture.initial()
     _require_finite(initial, "the model holds")
@@ -84,8 +93,9 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
             *(f"Changed: {change}" for change in changes),
             *(f"Weak: {weakness}" for weakness in weak),
         )
-        model = replace(with_model_loss(setup.model, setup.plan), comments=comments)
-        ini_draft.write_text(format_ini(model), encoding="utf-8", newline="\n")
+        ini_draft.write_text(
+            format_ini(replace(model, comments=comments)), encoding="utf-8", newline="\n"
+        )
     return Recording(info, ini, [*setup.x.values()], [*setup.y.values()], losses, changes, weak)
 
 

@@ -11,7 +11,7 @@ from examples.pytorch.port import train
 from recorder import record
 from recorder.framework import keras
 from tests.support import ROOT, revealing, run
-from tools.honest import portable_model
+from tools.honest import portable_golden
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
@@ -44,9 +44,9 @@ def test_the_pytorch_port_passes_as_a_program(name):
     assert nntr.assert_parity(revealing(name), run=command).not_checked == []
 
 
-@pytest.mark.parametrize("seed", range(4, 16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_pytorch_ports_raise_no_false_alarm(seed, tmp_path):
-    golden = record(file_name=tmp_path / "g", **portable_model(Random(seed))).info
+    golden = portable_golden(Random(seed), tmp_path / "g")[0]
     nntr.assert_parity(golden, train(golden))
 
 

@@ -8,12 +8,18 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import nntr
 from recorder import record
+from recorder.calls import flatten
+from recorder.capture import Capture
+from recorder.cases import CASES
+from recorder.cases.base import case_keywords
 from recorder.files.loading import record_keywords
 from recorder.files.saved import open_saved
 from recorder.framework import keras
+from recorder.preparation import Options, Setup
 from tests.support import BIN, assert_refused, run
 
 PUBLISHED = {
@@ -196,6 +202,7 @@ def test_saved_model_keeps_its_outputs_in_every_file_form(library, form, tmp_pat
         lambda o: o.legacy.SGD(0.1, 0.9, nesterov=True, decay=0.3),
         lambda o: o.RMSprop(0.01, epsilon=1e-3),
         lambda o: o.AdamW(0.01, 0.1),
+        lambda o: o.SGD(o.schedules.ExponentialDecay(0.1, 2, 0.5)),
     ],
 )
 def test_an_old_optimizer_trains_as_it_did_in_keras_2(optimizer, tmp_path):
@@ -211,6 +218,73 @@ def test_an_old_optimizer_trains_as_it_did_in_keras_2(optimizer, tmp_path):
         assert model.train_on_batch(made.x[0], made.y[0]) == pytest.approx(expected, rel=1e-5)
     for ours, theirs in zip(nntr.load(made.info).weights_before(2).values(), model.get_weights()):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def keyed(k):
+    """Dicts whose keys are out of order, and differ from the layers' names."""
+    z, a = k.Input((4, 3), name="z"), k.Input((4, 2), name="a")
+    leaky = k.layers.Dense(5, k.layers.LeakyReLU(0.1))(z)
+    inner = k.Model([z, a], {"q": leaky, "b": k.layers.Dense(5, "tanh")(a)})
+    signal, counts = k.Input((4, 3)), k.Input((4, 2), dtype="int32")
+    both = inner({"z": signal, "a": counts})
+    joined = k.layers.Concatenate()([both["q"], both["b"]])
+    h = k.layers.Bidirectional(k.layers.GRU(3, return_sequences=True))(joined)
+    heads = {"q": k.layers.Dense(2, name="u")(h), "b": k.layers.Dense(2, name="v")(h)}
+    model = k.Model({"signal": signal, "counts": counts}, heads)
+    model.compile("sgd", {"q": "mse", "b": "mae"}, loss_weights={"q": 0.3, "b": 2.0})
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("library", "suffix"),
+    [("keras", ""), ("keras", ".keras"), ("keras", ".h5"), ("tf_keras", ".h5")],
+)
+def test_dict_inputs_and_outputs_keep_their_wiring(library, suffix, tmp_path):
+    model, random = keyed(pytest.importorskip(library)), np.random.default_rng(0)
+    x = {"signal": random.random((3, 4, 3)), "counts": random.integers(0, 3, (3, 4, 2))}
+    y = {"q": random.random((3, 4, 2)), "b": random.random((3, 4, 2))}
+    if suffix:
+        model.save(str(path := tmp_path / f"model{suffix}"))
+        assert not (recorded(path, tmp_path).x[0] % 1).any()
+        made = recorded(path, tmp_path, data=x | y)
+    else:
+        made = record(model, tmp_path / "golden", x=x, y=y)
+    expected = model.train_on_batch(x, y, return_dict=True)["loss"]
+    assert made.losses[0] == pytest.approx(expected, rel=1e-5)
+
+
+def is_stock(model):
+    return "nntr>" not in model.to_json()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [n for n in CASES if "revealing" in n and "optimizer" not in n])
+def test_a_saved_case_is_read_back_as_the_same_model(name, tmp_path):
+    keywords = case_keywords(name)
+    if "model" in keywords:
+        model = keras.Sequential(keywords["model"])
+    else:
+        model = keras.Model(keywords["inputs"], keywords["outputs"])
+    model.save(tmp_path / "model.keras")
+    if not is_stock(model):
+        with pytest.raises(nntr.InputError, match="not implemented"):
+            recorded(tmp_path / "model.keras", tmp_path)
+        return
+    loaded = record_keywords(open_saved(tmp_path / "model.keras", None), None, None, False)
+    flats = (
+        flatten(model, None, None, None),
+        flatten(None, loaded["inputs"], loaded["outputs"], None),
+    )
+    live, read = (Setup(None, flat, Options()) for flat in flats)
+    assert [replace(layer, name="") for layer in read.model.layers] == [
+        replace(layer, name="") for layer in live.model.layers
+    ]
+    for ours, theirs in zip(
+        *(Capture(s.plan, s.graph, s.optimizer, s.x).initial().values() for s in (read, live)),
+        strict=True,
+    ):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.fixture(scope="module")

@@ -48,23 +48,31 @@ def portable_model(random: Random) -> dict[str, Any]:
     }
 
 
+def portable_golden(random: Random, path: Path) -> tuple[Path, int]:
+    """A golden, and how many models before it overflowed in Keras itself."""
+    from recorder import record
+
+    diverged = 0
+    while True:
+        try:
+            return record(file_name=path, **portable_model(random)).info, diverged
+        except nntr.InputError as error:
+            if "diverges" not in str(error):
+                raise
+            diverged += 1
+
+
 def _run(share: slice, seeds: range) -> list[str]:
     outcomes = []
     with quietly(), TemporaryDirectory() as folder:
         import torch
 
         from examples.pytorch.port import train
-        from recorder import record
 
         torch.set_num_threads(1)
         for seed in seeds[share]:
-            try:
-                golden = record(
-                    file_name=Path(folder, f"seed{seed}"), **portable_model(Random(seed))
-                ).info
-            except nntr.InputError as error:
-                outcomes.append("diverged in Keras" if "diverges" in str(error) else "refused")
-                continue
+            golden, diverged = portable_golden(Random(seed), Path(folder, f"seed{seed}"))
+            outcomes += ["diverged in Keras, and drawn again"] * diverged
             trace = train(golden)
             outputs = {name: array for name, array in trace.items() if name.endswith("/output")}
             for form, candidate in (("whole trace", trace), ("outputs alone", outputs)):
@@ -81,7 +89,7 @@ def main(count: int, first: int = 0) -> int:
     print(f"{count} random PyTorch ports")
     for outcome, number in sorted(outcomes.items()):
         print(f"{number:6} {outcome}")
-    return int(any("mismatch" in outcome or outcome == "refused" for outcome in outcomes))
+    return int(any("mismatch" in outcome for outcome in outcomes))
 
 
 if __name__ == "__main__":

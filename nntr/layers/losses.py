@@ -63,7 +63,21 @@ class ConstantDerivative(Loss):
         return 1
 
 
-class CrossSigmoid(Loss):
+class OnLogits(Loss):
+    """Its second output is the probabilities, which is what a port for inference ends with."""
+
+    def probabilities(self, y: Array) -> Array:
+        raise NotImplementedError
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        outputs, back = super().forward(inputs, weights, mask)
+        return [*outputs, self.probabilities(inputs[0])], back
+
+
+class CrossSigmoid(OnLogits):
+    def probabilities(self, y: Array) -> Array:
+        return sigmoid(y)
+
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
         return softplus(y) - y * t, sigmoid(y) - t
 
@@ -83,7 +97,10 @@ class ClassLoss(Loss):
         return y.size // y.shape[3]
 
 
-class CrossSoftmax(ClassLoss):
+class CrossSoftmax(ClassLoss, OnLogits):
+    def probabilities(self, y: Array) -> Array:
+        return softmax(y)
+
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
         shifted = y - y.max(axis=3, keepdims=True)
         # nntrainer and TensorFlow both take softmax - t, also for labels that do not sum to 1.

@@ -113,6 +113,7 @@ def _tally(result: Result, check: NodeCheck) -> None:
     if check.stopped_at is None:
         unchecked = np.ones((golden.iterations, len(check.keys)), bool)
         unchecked[: len(check.checked)] = ~check.checked
+        unchecked[:, [check.columns[key] for key in graph.optional]] = False
         result.not_checked = _listed(check.keys, unchecked)
     else:
         result.notes.append("Nothing after the first value that is not finite was checked.")

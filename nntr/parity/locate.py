@@ -18,7 +18,8 @@ PHASES: dict[str, Phase] = {
 def causal_order(graph: Graph) -> list[str]:
     """An iteration's tensors in the order that training produces them."""
     losses = [node.outputs[0] for node in graph.losses]
-    keys = [key for node in graph.nodes if node.consumers for key in node.outputs] + losses
+    keys = [key for node in graph.nodes if node.consumers for key in node.outputs]
+    keys += graph.optional + losses
     keys += [node.penalty for node in graph.nodes if node.penalty]
     for node in reversed(graph.nodes):
         keys += node.gradients.values() if node.stores_weights else ()

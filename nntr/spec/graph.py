@@ -10,7 +10,7 @@ from nntr import limits
 from nntr.errors import InputError, located, require, unknown
 from nntr.spec.base import Layer, Shape, Weighted, spell
 from nntr.spec.ini_reader import read_ini
-from nntr.spec.losses import Loss
+from nntr.spec.losses import Loss, OnLogits
 from nntr.spec.model import Model
 from nntr.spec.recurrent import TimestepGRUCell
 from nntr.spec.wiring import Wired, wire
@@ -63,7 +63,8 @@ class Graph:
         self.nodes: list[Node] = []
         self.slots: dict[str, Slot] = {}
         self.labels: list[str] = []
-        self.unstored: set[str] = set()  # derivatives that no trace holds
+        self.unstored: set[str] = set()  # tensors that no golden holds
+        self.optional: list[str] = []  # those of them that a candidate may give
         self.trained: dict[str, Weighted] = {}  # the layer of each weight that the optimizer moves
         self._named: dict[str, Node] = {}
         self._sections = {layer.name.lower(): layer for layer in model.layers}
@@ -120,7 +121,10 @@ class Graph:
             node.derivatives.append(self._slot(name, extra, "dx", shape))
         limits.within(limits.TENSOR_VALUES, spec.workspace(shapes), "working values")
         if is_loss:
-            self.unstored.update(node.derivatives)
+            if isinstance(spec, OnLogits):
+                self.optional.append(self._slot(name, "probabilities", "output", shapes[0]))
+                node.outputs.append(self.optional[-1])
+            self.unstored.update(node.derivatives + node.outputs[1:])
             node.inputs.append(self._label(name, shapes[0]))
         elif isinstance(spec, TimestepGRUCell):
             self.unstored.update(node.derivatives[1:])

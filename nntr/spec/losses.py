@@ -31,11 +31,15 @@ class CrossEntropy(Loss, frozen=True, kw_only=True):
     """A loss whose derivative is a difference of two numbers of size one."""
 
 
-class CrossSigmoid(CrossEntropy, frozen=True, kw_only=True):
+class OnLogits(CrossEntropy, frozen=True, kw_only=True):
+    """It stands in for the final activation, whose values a candidate may give all the same."""
+
+
+class CrossSigmoid(OnLogits, frozen=True, kw_only=True):
     type = "cross_sigmoid"
 
 
-class CrossSoftmax(CrossEntropy, frozen=True, kw_only=True):
+class CrossSoftmax(OnLogits, frozen=True, kw_only=True):
     type = "cross_softmax"
     mean_over_steps: bool = False
 

@@ -96,7 +96,7 @@ def _add_losses(layers: dict[str, Wired], loss: str) -> None:
             kind = CrossSoftmax if spec.activation == "softmax" else CrossSigmoid
             source = layers.pop(end).inputs
             require(source, f"[{spec.name}]: the final activation needs input_layers")
-        name = "loss" if len(ends) == 1 else f"{spec.name}_loss"
+        name = "loss" if len(ends) == 1 else f"{layers[source[0].layer].spec.name}_loss"
         while name.lower() in layers:
             name += "_"
         layers[name.lower()] = Wired(kind(name=name), source)

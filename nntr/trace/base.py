@@ -36,6 +36,11 @@ def iteration_slots(graph: Graph) -> list[Slot]:
     return [graph.slots[key] for key in keys]
 
 
+def candidate_slots(graph: Graph) -> list[Slot]:
+    """Every tensor that a candidate may give of an iteration."""
+    return iteration_slots(graph) + [graph.slots[key] for key in graph.optional]
+
+
 class Trace(Mapping[str, Array]):
     """A mapping from addresses, such as `0/gru/output`, to arrays."""
 

@@ -11,7 +11,15 @@ import numpy as np
 from nntr import limits
 from nntr.errors import InputError, require, unknown
 from nntr.spec.graph import Graph, Slot
-from nntr.trace.base import INITIAL, Frame, Trace, address, initial_slots, iteration_slots
+from nntr.trace.base import (
+    INITIAL,
+    Frame,
+    Trace,
+    address,
+    candidate_slots,
+    initial_slots,
+    iteration_slots,
+)
 
 FLOAT = np.dtype("<f4")
 
@@ -78,7 +86,7 @@ class InfoTrace(Trace):
 
 def matching_slots(graph: Graph, patterns: Sequence[str]) -> list[Slot]:
     """The slots of each pattern in turn."""
-    slots = iteration_slots(graph)
+    slots = candidate_slots(graph)
     chosen: dict[str, Slot] = {}
     for pattern in patterns:
         found = {s.key: s for s in slots if fnmatchcase(s.key.lower(), pattern.lower())}

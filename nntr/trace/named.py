@@ -12,7 +12,15 @@ from nntr.atomic import replacing
 from nntr.errors import InputError, located, require, unknown
 from nntr.spec.base import Shape
 from nntr.spec.graph import Graph, Slot
-from nntr.trace.base import INITIAL, Frame, Trace, address, initial_slots, iteration_slots
+from nntr.trace.base import (
+    INITIAL,
+    Frame,
+    Trace,
+    address,
+    candidate_slots,
+    initial_slots,
+    iteration_slots,
+)
 from nntr.trace.containers import DAMAGED, Stored
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -23,7 +31,7 @@ class NamedTrace(Trace):
 
     def __init__(self, name: str, graph: Graph, arrays: Mapping[str, Stored]) -> None:
         initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
-        later = {slot.key.lower(): slot for slot in iteration_slots(graph)}
+        later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
         self._arrays: dict[int, dict[str, Stored]] = {}
         for given, array in arrays.items():
             when, _, key = given.lower().strip("/").partition("/")

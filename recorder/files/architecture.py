@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from nntr import limits
 from nntr.errors import InputError, located, require
+from recorder.calls import TENSOR_KEYWORDS
 from recorder.files.objects import Factory, class_name, plain
 from recorder.framework import keras
 from recorder.translate.context import keras_errors
@@ -26,6 +27,7 @@ class Reference(NamedTuple):
 
 class SavedCall(NamedTuple):
     inputs: list[Reference]  # x, then any states
+    names: list[str]  # of the inputs, if they came as a dict
     masks: list[Reference]
     keywords: dict[str, Any]
 
@@ -39,11 +41,13 @@ class Part:
         self.parts: dict[str, Part] = {}
         self.layer: Any = None
         self.shape: Any = None  # of its input, if it says
+        self.whole_numbers = False
         if self.kind in _MODELS:
             self._read_model(config if isinstance(config, dict) else {"layers": config}, factory)
             self.shape = self.shape or plain((entry.get("build_config") or {}).get("input_shape"))
             return
         self.shape = factory.options(entry).get("batch_shape")
+        self.whole_numbers = self.kind == "InputLayer" and "int" in str(config.get("dtype"))
         if self.kind != "InputLayer":
             self.layer = factory.layer(entry)
 
@@ -56,10 +60,8 @@ class Part:
         require(listed and len(entries) == len(listed), "the model's layers need distinct names")
         self.inputs = list(_references(config.get("input_layers")))
         self.outputs = list(_references(config.get("output_layers")))
-        named = config.get("output_layers")
-        self.output_names = (
-            list(named) if isinstance(named, dict) else [y.layer for y in self.outputs]
-        )
+        self.input_names = _names(config.get("input_layers"))
+        self.output_names = _names(config.get("output_layers"))
         if self.kind != "Sequential":
             used = _upstream(entries, [y.layer for y in self.outputs + self.inputs], masks=False)
             factory.refused += _explicit_masks(entries, used)
@@ -80,17 +82,23 @@ class Part:
     def tensors(self, stored_values: int, data_shape: Any) -> tuple[list[Any], list[Any]]:
         """The model's inputs and outputs. Nested models' layers are called in place."""
         if self.kind == "Sequential":
-            first = next(iter(self.parts))
+            name, first = next(iter(self.parts.items()))
             require(self.shape or data_shape, "does not say what shape its input has; give --data")
-            name = first if self.parts[first].kind == "InputLayer" else "input"
             inputs = [
-                keras.Input(batch_shape=self.shape or data_shape, name=name.replace("/", "_"))
+                first._input(
+                    name if first.kind == "InputLayer" else "input", self.shape or data_shape
+                )
             ]
-            self.output_names = [next(reversed(self.parts))]
+            self.input_names, self.output_names = [inputs[0].name], [next(reversed(self.parts))]
         else:
-            shapes = {x.layer.replace("/", "_"): self.parts[x.layer].shape for x in self.inputs}
-            inputs = [keras.Input(batch_shape=shape, name=name) for name, shape in shapes.items()]
+            inputs = [
+                self.parts[x.layer]._input(x.layer, self.parts[x.layer].shape) for x in self.inputs
+            ]
         return inputs, self._apply(inputs, {}, stored_values)
+
+    def _input(self, name: str, shape: Any) -> Any:
+        dtype = "int32" if self.whole_numbers else "float32"
+        return keras.Input(batch_shape=shape, dtype=dtype, name=name.replace("/", "_"))
 
     def _apply(self, tensors: list[Any], keywords: dict[str, Any], stored_values: int) -> list[Any]:
         if self.kind == "InputLayer":
@@ -119,6 +127,9 @@ class Part:
             for name, index, call in pending:
                 if all(x[:2] in made for x in call.inputs):
                     given = [made[x[:2]][x.output] for x in call.inputs]
+                    if call.names:
+                        by_name = dict(zip(call.names, given))
+                        given = [by_name[key] for key in self.parts[name].input_names]
                     made[name, index] = self.parts[name]._apply(
                         given, keywords | call.keywords, stored_values
                     )
@@ -128,6 +139,12 @@ class Part:
                 raise InputError(f"{waiting[0][0]} waits for a tensor that no layer makes")
             pending = waiting
         return [made[y[:2]][y.output] for y in self.outputs]
+
+
+def _names(tensors: Any) -> list[str]:
+    """What losses and data call a model's inputs or outputs: their keys, or else their layers."""
+    keyed = isinstance(tensors, dict) and "class_name" not in tensors
+    return sorted(tensors) if keyed else [x.layer for x in _references(tensors)]
 
 
 def _config(entry: dict[str, Any]) -> dict[str, Any]:
@@ -176,21 +193,25 @@ def _references(value: Any) -> Iterator[Reference]:
     ):
         yield Reference(*value[:3])
     elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        # Keras flattens a dict in the order of its keys.
+        for item in map(value.get, sorted(value)) if isinstance(value, dict) else value:
             yield from _references(item)
 
 
 def _saved_call(node: Any) -> SavedCall:
-    if isinstance(node, dict):
+    if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
         arguments, keywords = node["args"], dict(node["kwargs"])
-    else:  # Keras 2 repeats the keywords after each input
-        arguments = [node] if node and isinstance(node[0], str) else node
-        listed = [
-            x for x in arguments if isinstance(x, list) and len(x) == 4 and isinstance(x[3], dict)
-        ]
-        keywords = dict(listed[0][3]) if listed else {}
+    else:  # Keras 2 has the one argument alone, and repeats the keywords after each tensor in it
+        arguments, first = [node], node
+        while first and not (isinstance(first, list) and isinstance(first[0], str)):
+            first = next(iter(first.values() if isinstance(first, dict) else first))
+        keywords = dict(first[3]) if first[3:] else {}
     masks = list(_references(keywords.pop("mask", None)))
-    return SavedCall([*_references(arguments), *_references(keywords)], masks, keywords)
+    arguments = [*arguments, *(keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords)]
+    by_name = isinstance(arguments[0], dict) and "class_name" not in arguments[0]
+    return SavedCall(
+        list(_references(arguments)), sorted(arguments[0]) if by_name else [], masks, keywords
+    )
 
 
 def _upstream(entries: dict[str, Any], names: list[str], masks: bool) -> set[str]:

@@ -58,8 +58,8 @@ def record_keywords(
     load_weights(model, saved)
     loss = loss or saved_loss
     return {
-        "inputs": inputs,
-        "outputs": outputs,
+        "inputs": _named(model.input_names, inputs),
+        "outputs": _named(model.output_names, outputs),
         "optimizer": optimizer,
         "loss_fn_str": loss and per_output(loss, model.output_names, "loss"),
         "loss_weights": per_output(
@@ -68,6 +68,15 @@ def record_keywords(
         "dialect": Dialect(**modernize(DIALECT, {}, saved.version, notes)),
         "changes": notes,
     }
+
+
+def _named(names: list[str], tensors: list[Any]) -> Any:
+    """Names in order are a dict's keys, or layer names that a dict would order the same way."""
+    return (
+        dict(zip(names, tensors))
+        if names == sorted(set(names)) and len(names) == len(tensors)
+        else tensors
+    )
 
 
 def _unknown_losses(saved: Any) -> list[str]:

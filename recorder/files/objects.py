@@ -76,7 +76,7 @@ class Factory:
             elif option == "dtype":
                 policy = value["config"]["name"] if isinstance(value, dict) else value or "float32"
                 unknown += [f"dtype={policy}"] * ("float" in policy and policy != "float32")
-            elif option in accepted:
+            elif option in accepted or (value and option == "zero_output_for_mask"):
                 try:
                     keywords[option] = self._argument(option, value)
                 except InputError as error:
@@ -96,7 +96,8 @@ class Factory:
         refusal = f"{option}={_label(value)}"
         if value is None:
             return None
-        if option in NESTED:
+        rectifier = isinstance(value, dict) and value.get("class_name") in ("LeakyReLU", "ReLU")
+        if option in NESTED or (option in ACTIVATION_OPTIONS and rectifier):
             return self._construct(value)
         if option in ACTIVATION_OPTIONS:
             require(isinstance(value, str) and value in _ACTIVATIONS, refusal)
@@ -128,7 +129,7 @@ class Factory:
                 f"the schedule {class_name(rate)} is not implemented",
             )
             schedule = getattr(keras.optimizers.schedules, class_name(rate))
-            options["learning_rate"] = schedule(**rate["config"])
+            options["learning_rate"] = schedule(**rate["config"] | {"name": class_name(rate)})
         with keras_errors():
             return (oracles.EpsilonOutsideRMSprop if outside else getattr(keras.optimizers, name))(
                 **options

@@ -47,6 +47,11 @@ def _epsilon_outside(options: Options) -> Options:
     return options | {"epsilon_outside": True} if old else options
 
 
+def _frozen_penalty(options: Options) -> Options:
+    frozen = options.get("trainable") is False
+    return options | {key: None for key in options if frozen and key.endswith("_regularizer")}
+
+
 def _time_decay(options: Options) -> Options:
     if not options.get("decay"):
         return options
@@ -65,6 +70,12 @@ DIFFERENCES = (
         ("GRU", "GRUCell"),
         lambda options: {"reset_after": False} | options,
         "A GRU that was saved without reset_after resets before the product.",
+    ),
+    Difference(
+        (3, 0),
+        ANY,
+        _frozen_penalty,
+        "The loss leaves out the constant that a frozen layer's regularizer added in Keras 2.",
     ),
     Difference((3, 0), ANY, _renamed("batch_input_shape", "batch_shape")),
     Difference(
@@ -97,7 +108,11 @@ DIFFERENCES = (
         standalone_only=True,
     ),
     Difference((2, 4), (DIALECT,), lambda fields: fields | {"clips_probabilities": True}),
-    Difference((3, 0), (DIALECT,), lambda fields: fields | {"intersects_masks": True}),
+    Difference(
+        (3, 0),
+        (DIALECT,),
+        lambda fields: fields | {"intersects_masks": True, "dropout_hides_logits": True},
+    ),
 )
 
 

@@ -68,19 +68,18 @@ def softmax(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 @translates("ReLU", "LeakyReLU", "ELU", options="negative_slope")
 def rectifier(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     require(getattr(layer, "max_value", None) is None, "max_value is not implemented")
-    keys: dict[str, Any] = {"activation": "elu" if type(layer) is keras.layers.ELU else "relu"}
-    if slope := getattr(layer, "negative_slope", 0):
-        keys = {"activation": "leaky_relu", "negative_slope": float(slope)}
-    run = calling(c.twin(layer, inputs[0].shape))
-    return [_pointwise(c, basic.Activation(name=layer.name, **keys), run, inputs[0])]
+    is_elu = type(layer) is keras.layers.ELU
+    function = keras.activations.elu if is_elu else c.twin(layer, inputs[0].shape)
+    return [activate(c, layer.name, function, inputs[0])]
 
 
 @translates("Identity", *_RANDOM_LAYERS, options="rate noise_shape stddev data_format")
 def switched_off(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     if getattr(layer, "rate", 0) or getattr(layer, "stddev", 0):
         c.plan.note(f"{layer.name} ({type(layer).__name__}) is off, so that the run repeats.")
-        return [inputs[0]._replace(logits=None)]
-    return inputs
+    elif not c.dialect.dropout_hides_logits:
+        return inputs
+    return [inputs[0]._replace(logits=None)]
 
 
 @translates("TimeDistributed", options="layer")
@@ -89,6 +88,7 @@ def time_distributed(c: Context, layer: Layer, inputs: list[Value]) -> list[Valu
     inner = {"Dense": dense, "Activation": activation, "Dropout": switched_off}
     kind = type(layer.layer).__name__
     require(kind in inner, f"TimeDistributed({kind}) is not implemented")
+    c.note_lost_mask(layer, inputs[0])
     return [y._replace(logits=None) for y in inner[kind](c, layer.layer, inputs)]
 
 

@@ -18,6 +18,7 @@ class Dialect(NamedTuple):
 
     clips_probabilities: bool = False  # cross-entropy never sees the logits of a final activation
     intersects_masks: bool = False  # a merge keeps the steps that are real in all its inputs
+    dropout_hides_logits: bool = False  # even at rate 0
 
 
 class Context:
@@ -34,6 +35,13 @@ class Context:
                 twin.build(shape)
             self.twins[id(layer)] = layer, twin
         return self.twins[id(layer)][1]
+
+    def note_lost_mask(self, layer: Layer, x: Value) -> None:
+        if x.mask and not layer.supports_masking:
+            self.plan.note(
+                "Masks pass through recurrent and TimeDistributed layers, "
+                f"though Keras {keras.__version__} drops them there."
+            )
 
     def output_shape(self, twin: Layer, shape: Any) -> Shape:
         with keras_errors():

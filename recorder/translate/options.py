@@ -37,10 +37,21 @@ _PENALTY_ROLES |= {"recurrent": "recurrent", "bias": "bias", "beta": "bias"}
 _PENALTY_TYPES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
+def _described(function: Any) -> tuple[str, float | None] | None:
+    """An activation may also be a rectifier layer, as in Dense(activation=LeakyReLU(0.1))."""
+    if type(function) not in (keras.layers.LeakyReLU, keras.layers.ReLU):
+        return ACTIVATIONS.get(function)
+    if vars(function).get("max_value") is not None or vars(function).get("threshold"):
+        return None
+    slope = float(function.negative_slope)
+    return ("leaky_relu", slope) if slope else ("relu", None)
+
+
 def activation_keys(**functions: Any) -> dict[str, Any]:
     """INI keys for Keras activations, by the key that should name each."""
-    keys: dict[str, Any] = {key: ACTIVATIONS[function][0] for key, function in functions.items()}
-    slopes = {ACTIVATIONS[function][1] for function in functions.values()} - {None}
+    described = {key: found for key in functions if (found := _described(functions[key]))}
+    keys: dict[str, Any] = {key: name for key, (name, _) in described.items()}
+    slopes = {slope for _, slope in described.values()} - {None}
     require(len(slopes) < 2, "two leaky relus with different slopes are not implemented")
     return keys | ({"negative_slope": slopes.pop()} if slopes else {})
 
@@ -61,7 +72,7 @@ def refusals(layer: Layer, translated: tuple[str, ...]) -> Iterator[str]:
     for option, value in layer.get_config().items():
         role = option.removesuffix("_regularizer")
         if option in ACTIVATION_OPTIONS:
-            if (function := getattr(layer, option)) not in ACTIVATIONS:
+            if not _described(function := getattr(layer, option)):
                 yield f"{option}={getattr(function, '__name__', type(function).__name__)}"
         elif option == "dtype":
             if layer.dtype_policy.name != "float32":

@@ -96,10 +96,7 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
             keys["return_sequences"] = False
         elif not keys["return_sequences"]:
             keys["last_output"] = "final_state"
-    if x.mask and not layer.supports_masking:
-        c.plan.note(
-            f"Masks pass through recurrent layers, though Keras {keras.__version__} drops them."
-        )
+    c.note_lost_mask(layer, x)
     if keys["zero_output_for_mask"] and any(
         rnn.unroll and rnn.go_backwards for rnn in _directions(layer)
     ):

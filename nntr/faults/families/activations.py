@@ -219,6 +219,10 @@ def slope_at_output(correct: Activation) -> Activation:
     return correct._replace(slope=lambda x, y, out: correct.slope(y, correct(y), out))
 
 
+def slope_at_input(correct: Activation) -> Activation:
+    return Activation(correct.apply, lambda x, y, out: correct.slope(x, x, out), True)
+
+
 def slope_missing(correct: Activation) -> Activation:
     return correct._replace(slope=ACTIVATIONS["none"].slope)
 
@@ -261,10 +265,7 @@ class DerivativeAtInput(Altered, id="derivative-at-input", stage="backward"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        def at_input(correct: Activation) -> Activation:
-            return Activation(correct.apply, lambda x, y, out: correct.slope(x, x, out), True)
-
-        return _each_and_all(site, at_input, _smooth)
+        return _each_and_all(site, slope_at_input, _smooth)
 
 
 class DerivativeMissing(Altered, id="activation-derivative-missing", stage="backward"):

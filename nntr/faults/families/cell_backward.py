@@ -160,6 +160,12 @@ class GateSlopeWrong(Fault, Cell, id="gate-slope-wrong", stage="backward"):
         for name, label in paths.items():
             for how, change in changes.items():
                 yield Variant(f"{label} {how}", sloped_path=name, slope_change=[change])
+        if "cell" in paths:
+            detail, change = (
+                f"{paths['cell']} has 1 - c² for 1 - tanh(c)²",
+                activations.slope_at_input,
+            )
+            yield Variant(detail, sloped_path="cell", slope_change=[change])
 
     def paths(self, span: slice) -> dict[str, Path]:
         paths = super().paths(span)

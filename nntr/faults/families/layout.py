@@ -279,6 +279,20 @@ class FilterLayout(Misplaced, id="filter-layout"):
             yield Variant("read as (h, w, channels, filters)", move=keras_order, names=["filter"])
 
 
+class EmbeddingOffByOne(Misplaced, id="embedding-index-off-by-one"):
+    """Each token gets the table's row next to its own.
+
+    Fix: Token ids count from 0, and with mask_zero the padding has row 0 too.
+    Needs: an embedding.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        for shift in (1, -1) if "table" in site.parameters else ():
+            move = partial(np.roll, shift=-shift, axis=0)
+            yield Variant(f"row id {shift:+d}", move=move, names=["table"])
+
+
 class FlattenChannelsLast(Misplaced, id="flatten-channels-last"):
     """Flatten puts the channel fastest, as Keras does.
 

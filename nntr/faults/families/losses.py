@@ -1,12 +1,14 @@
 """Mistakes in a loss or in its derivative."""
 
+from collections.abc import Callable
 from itertools import combinations
 from math import prod
 
 from nntr.faults.base import SCALE, Fault, Fit, Site, Tampering, Variant, Variants, when
 from nntr.layers import losses
-from nntr.layers.base import Derivatives, Weights
-from nntr.spec.losses import Loss
+from nntr.layers.activations import sigmoid, softmax
+from nntr.layers.base import Derivatives, Forward, Weights
+from nntr.spec.losses import CrossSigmoid, CrossSoftmax, Loss
 from nntr.trace.base import Array
 
 
@@ -15,7 +17,7 @@ class ScaledLoss(Tampering):
     in_value = in_derivative = True
 
     def outputs(self, outputs: list[Array]) -> list[Array]:
-        return [outputs[0] * self.factor] if self.in_value else outputs
+        return [outputs[0] * self.factor, *outputs[1:]] if self.in_value else outputs
 
     def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
         return [dxs[0] * self.factor] if self.in_derivative else dxs, gradients
@@ -86,3 +88,37 @@ class MaskedLossDenominator(Fault, losses.Loss, id="masked-loss-denominator"):
 
     def real_share(self, mask: Array) -> float:
         return 1.0
+
+
+class ProbabilitiesForLogits(Tampering, id="probabilities-for-logits"):
+    """The output is given after the final activation, where the golden holds the logits.
+
+    Fix: Give the logits, or give these values as the loss's `probabilities`.
+    Needs: a cross-entropy on logits.
+    """
+
+    function: Callable[[Array], Array]
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        for loss in site.graph.losses:
+            if loss.inputs[0] == site.node.outputs[0] and isinstance(
+                loss.spec, CrossSigmoid | CrossSoftmax
+            ):
+                function = sigmoid if isinstance(loss.spec, CrossSigmoid) else softmax
+                yield Variant(f"they belong in {loss.outputs[1]}", function=function)
+
+    def outputs(self, outputs: list[Array]) -> list[Array]:
+        return [self.function(outputs[0]), *outputs[1:]]
+
+
+class FoldedSlopeApplied(Fault, losses.OnLogits, id="loss-slope-applied-twice", stage="backward"):
+    """The cross-entropy's derivative p - t is multiplied by the final activation's slope again.
+
+    Fix: p - t is the derivative by the logits already.
+    Needs: a cross-entropy on logits.
+    """
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        [loss, p], back = super().forward(inputs, weights, mask)
+        return [loss, p], lambda dys: ([back(dys)[0][0] * p * (1 - p)], {})

@@ -199,6 +199,23 @@ class MaskAsLength(Tampering, id="mask-as-length"):
         return self.inner.forward(inputs, weights, np.sort(mask)[:, ::-1])
 
 
+class FirstStepSkipped(Tampering, id="first-step-skipped"):
+    """The time loop starts at step 1.
+
+    Fix: Run it from step 0.
+    Needs: two steps.
+    """
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        return when(site.steps > 1)
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        batch, _, steps, _ = inputs[0].shape
+        later = np.broadcast_to(np.arange(steps) > 0, (batch, steps))
+        return self.inner.forward(inputs, weights, later if mask is None else later & mask)
+
+
 class MaskedOutput(Misreading, id="masked-output-convention"):
     """At a padded step the output is zero where it should repeat, or the reverse.
 

@@ -153,6 +153,29 @@ class GRUCandidateBiasMerged(Tampering, id="gru-candidate-bias-merged"):
         return dxs, gradients | {name: gradients[f"{name[:-2]}ih"] for name in self.names}
 
 
+class GatesCoupled(Tampering, id="lstm-gates-coupled"):
+    """The input gate is taken as 1 - f, as in the coupled variant of the LSTM.
+
+    Fix: Compute the input gate from its own block of the weights.
+    Needs: any LSTM.
+    """
+
+    names: list[str]
+
+    @classmethod
+    def variants(cls, site: Site) -> Variants:
+        if len(site.spec.gates()) == 4:
+            yield Variant(names=list(site.parameters))
+
+    def weights(self, weights: Weights) -> Weights:
+        blocks = {name: np.split(weights[name], 4, axis=-1) for name in self.names}
+        return weights | {n: np.hstack([-f, f, g, o]) for n, (_, f, g, o) in blocks.items()}
+
+    def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
+        blocks = {name: np.split(gradients[name], 4, axis=-1) for name in self.names}
+        return dxs, {n: np.hstack([0 * i, f - i, g, o]) for n, (i, f, g, o) in blocks.items()}
+
+
 class MaskInverted(Tampering, id="stored-mask-inverted"):
     """A dropout or zoneout mask is read with 0 and 1 exchanged.
 
