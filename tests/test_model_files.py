@@ -17,9 +17,11 @@ from recorder.capture import Capture
 from recorder.cases import CASES
 from recorder.cases.base import case_keywords
 from recorder.files.loading import record_keywords
-from recorder.files.saved import open_saved
+from recorder.files.saved import Version, open_saved
+from recorder.files.versions import DIALECT, modernize
 from recorder.framework import keras
 from recorder.preparation import Options, Setup
+from recorder.translate.context import Dialect
 from tests.support import BIN, assert_refused, run
 
 PUBLISHED = {
@@ -218,6 +220,26 @@ def test_an_old_optimizer_trains_as_it_did_in_keras_2(optimizer, tmp_path):
         assert model.train_on_batch(made.x[0], made.y[0]) == pytest.approx(expected, rel=1e-5)
     for ours, theirs in zip(nntr.load(made.info).weights_before(2).values(), model.get_weights()):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("version", "over_padding", "clips", "global_norm"),
+    [
+        ((2, 2, False), False, True, True),
+        ((2, 2, True), True, True, False),
+        ((2, 3, False), True, True, True),
+        ((2, 10, False), True, False, False),
+        ((2, 11, False), False, False, False),
+    ],
+)
+def test_the_version_decides_what_losses_and_clipping_mean(
+    version, over_padding, clips, global_norm
+):
+    dialect = Dialect(**modernize(DIALECT, {}, Version(*version), []))
+    assert (dialect.mean_over_padding, dialect.clips_probabilities) == (over_padding, clips)
+    assert (
+        "global_clipnorm" in modernize("SGD", {"clipnorm": 1}, Version(*version), [])
+    ) == global_norm
 
 
 def keyed(k):

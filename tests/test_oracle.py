@@ -21,7 +21,8 @@ KERAS_LOSSES = {
     "cross_sigmoid": keras.losses.BinaryCrossentropy(from_logits=True),
 }
 # Keras 3 gives a recurrent layer no mask when it has an initial state; we follow the intent.
-DIFFERENT_ON_PURPOSE = {"revealing/masked_initial_state"}
+# The other case has the masked loss of Keras 2.3 to 2.10.
+DIFFERENT_ON_PURPOSE = {"revealing/masked_initial_state", "revealing/masked_mean_over_padding"}
 
 
 @pytest.fixture

@@ -26,14 +26,11 @@ class Loss(Layer):
     def divisor(self, y: Array) -> float:
         return y.size
 
-    def real_share(self, mask: Array) -> float:
-        return max(int(mask.sum()), 1) / mask.size
-
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         y, t = inputs
         scale = self.spec.loss_weight / self.divisor(y)
-        if mask is not None:
-            scale /= self.real_share(mask)
+        if mask is not None and not self.spec.mean_over_padding:
+            scale *= mask.size / max(int(mask.sum()), 1)
         total, dy, factor = self.summed(y, t, None if mask is None else mask[:, None, :, None])
 
         def back(dys: list[Array]) -> Derivatives:

@@ -7,6 +7,7 @@ class Loss(Layer, frozen=True, kw_only=True):
     lacks = ("activation", "negative_slope", "flatten", "shared_from", "input_shape")
     loss_weight: Amount = 1.0
     mask_from: tuple[str, ...] = ()
+    mean_over_padding: bool = False
 
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         return [()]

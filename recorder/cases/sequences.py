@@ -17,6 +17,7 @@ from recorder.cases.base import (
     vector,
 )
 from recorder.framework import keras
+from recorder.translate.context import Dialect
 
 KINDS = {"rnn": layers.SimpleRNN, "gru": layers.GRU, "lstm": layers.LSTM}
 PADDED_BATCH = 8  # rows with inner, leading, trailing, no and nothing but padding
@@ -129,6 +130,11 @@ def bidirectional_unmerged() -> Keywords:
 @revealing
 def masked_stack() -> Keywords:
     return _masked(stock("gru"), layers.LSTM(9, name="lstm"))
+
+
+@revealing
+def masked_mean_over_padding() -> Keywords:
+    return _masked(stock("rnn")) | {"dialect": Dialect(mean_over_padding=True)}
 
 
 @revealing

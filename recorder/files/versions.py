@@ -107,6 +107,8 @@ DIFFERENCES = (
         "clipnorm takes one norm over all gradients, as before Keras 2.4.",
         standalone_only=True,
     ),
+    Difference((2, 11), (DIALECT,), lambda fields: fields | {"mean_over_padding": True}),
+    Difference((2, 3), (DIALECT,), _without("mean_over_padding"), standalone_only=True),
     Difference((2, 4), (DIALECT,), lambda fields: fields | {"clips_probabilities": True}),
     Difference(
         (3, 0),

@@ -18,6 +18,7 @@ class Dialect(NamedTuple):
 
     clips_probabilities: bool = False  # cross-entropy never sees the logits of a final activation
     intersects_masks: bool = False  # a merge keeps the steps that are real in all its inputs
+    mean_over_padding: bool = False  # a masked loss is divided by all the steps
     dropout_hides_logits: bool = False  # even at rate 0
 
 

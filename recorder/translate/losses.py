@@ -122,7 +122,9 @@ def add_loss(c: Context, name: str, y: Value, choice: Choice, weight: float) -> 
     require(weight >= 0, "a negative loss weight is not implemented")
     if section is losses.CrossSoftmax and y.stored_shape[1:3] != (1, 1):
         keys["mean_over_steps"] = True
-    if y.mask:  # the mean over the real steps, as Keras takes it from a mask on the output
+    if y.mask and c.dialect.mean_over_padding:
+        keys["mean_over_padding"] = True
+    elif y.mask:  # the mean over the real steps, as Keras takes it from a mask on the output
         options["reduction"] = "mean_with_sample_weight"
     function = kind(**options)
 

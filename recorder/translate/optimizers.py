@@ -69,7 +69,7 @@ def note_sparse_gradients(plan: Plan, optimizer: model.Optimizer) -> None:
         if sparse and (clips or not isinstance(optimizer, model.SGD)):
             plan.note(
                 f"{spec.name}: a repeated token's gradients are summed before the optimizer sees "
-                "them, as in Keras 2 and PyTorch. Keras 3 on TensorFlow squares each by itself."
+                "them. On TensorFlow, Keras 3 squares and clips each occurrence by itself."
             )
 
 

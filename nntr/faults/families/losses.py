@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import combinations
 from math import prod
 
-from nntr.faults.base import SCALE, Fault, Fit, Site, Tampering, Variant, Variants, when
+from nntr.faults.base import SCALE, Fault, Fit, Misreading, Site, Tampering, Variant, Variants
 from nntr.layers import losses
 from nntr.layers.activations import sigmoid, softmax
 from nntr.layers.base import Derivatives, Forward, Weights
@@ -75,19 +75,17 @@ class LossScaled(ScaledLoss, id="loss-scaled"):
         return _placements("times {}", SCALE) if isinstance(site.spec, Loss) else []
 
 
-class MaskedLossDenominator(Fault, losses.Loss, id="masked-loss-denominator"):
-    """The masked loss is divided by all the steps.
+class MaskedLossDenominator(Misreading, id="masked-loss-denominator"):
+    """The masked loss is divided by all the steps instead of the real ones, or the reverse.
 
-    Fix: Divide by the number of steps that are not padding.
+    Fix: Divide by the number of steps that are not padding, unless mean_over_padding is set.
     Needs: a masked sequence output.
     """
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        return when(site.node.masks)
-
-    def real_share(self, mask: Array) -> float:
-        return 1.0
+        if isinstance(site.spec, Loss) and site.node.masks:
+            yield Variant(mean_over_padding=not site.spec.mean_over_padding)
 
 
 class ProbabilitiesForLogits(Tampering, id="probabilities-for-logits"):
