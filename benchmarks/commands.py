@@ -57,9 +57,19 @@ def rows(folder: Path) -> Iterator[Row]:
 
     script = f"import nntr; nntr.assert_parity({GOLDEN!r})"
     pytest = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+    network = folder / "network.py"
+    network.write_text("import keras\ndef gru(): return [keras.Input((7, 4)), keras.layers.GRU(6)]")
+    own_layer = ("goldens/revealing/rnn.info", "--impl", "examples/python/my_layers.py:LAYERS")
     others = {
         "`nntr verify`, one golden": process(command, "verify", GOLDEN),
         "`nntr.assert_parity`, one golden, in a new Python": process(sys.executable, "-c", script),
+        "`nntr verify --run`, a program that copies": process(
+            command, "verify", GOLDEN, "--run", "cp {golden} {out}"
+        ),
+        "`nntr verify --impl`": process(command, "verify", *own_layer),
+        "`nntr-record`, one small GRU": process(
+            BIN / "nntr-record", f"{network}:gru", "-o", folder / "gru"
+        ),
         "`nntr verify goldens`": process(command, "verify", "goldens"),
         "`pytest --nntr goldens`": process(*pytest, "--nntr", "goldens"),
         "`nntr mutate goldens`": process(command, "mutate", "goldens"),

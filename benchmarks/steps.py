@@ -71,7 +71,7 @@ def _products(kind: str, size: Size) -> Work:
     every = (
         once + [product(batch, units, columns)] * steps + [product(batch, columns, units)] * steps
     )
-    return lambda: [np.dot(*operands) for operands in every]
+    return lambda: [np.matmul(*operands) for operands in every]
 
 
 def _one(kind: str, size: Size, folder: Path) -> Iterator[Row]:

@@ -29,8 +29,12 @@ class Row(NamedTuple):
         ratio = self.ours / self.theirs
         target = "" if self.at_most is None else f"{self.at_most:g}" + " **missed**" * self.missed
         factor, unit = (1000, "ms") if self.unit == "s" else (1, self.unit)
-        raw = f"{self.ours * factor:.4g} / {self.theirs * factor:.4g} {unit}"
+        raw = f"{_figure(self.ours * factor)} / {_figure(self.theirs * factor)} {unit}"
         return f"| {self.work} | {self.against} | {ratio:.2f} | {target} | {raw} |"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 HEADER = "| Work | Against | Ratio | Target (at most) | Measured |\n|---|---|---|---|---|"

@@ -120,7 +120,7 @@ def test_the_docs_give_the_score_of_upstreams_recurrent_goldens(data):
     assert row in (ROOT / "docs/diagnosis.md").read_text()
 
 
-def test_every_fault_of_the_shared_catalogue_is_in_ours(data):
+def test_the_forty_faults_from_public_reports_are_in_the_catalogue(data):
     rows = (data / "faults.md").read_text().splitlines()
     listed = {row.split("`")[1] for row in rows if row.startswith("| `")}
     assert len(listed) == 40
