@@ -25,6 +25,10 @@ class NotApplicable(InputError):
     """The golden has none of the user's layers. In a suite, it is skipped."""
 
 
+class Diverged(InputError):
+    """Training reached a value that is not finite, so there is no golden to write."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -51,9 +51,8 @@ class Capture:
 
     def _iterate(self, feeds: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
         tensors: dict[str, Tensor] = {}
-        taps: dict[
-            str, Tensor
-        ] = {}  # a copy of each input, whose gradient is that consumer's share
+        # A copy of each input, whose gradient is that consumer's share.
+        taps: dict[str, Tensor] = {}
         masks: dict[str, Tensor] = {}
         with tf.GradientTape() as tape:
             for step, node in self.steps:

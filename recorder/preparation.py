@@ -28,7 +28,7 @@ from recorder.translate.model import (
     sections,
     translate_layers,
 )
-from recorder.translate.optimizers import note_sparse_gradients, translate_optimizer
+from recorder.translate.optimizers import STARTS_AFRESH, note_sparse_gradients, translate_optimizer
 
 DEFAULT_RATE = 0.01
 
@@ -115,7 +115,7 @@ class Setup:
             self.plan.note(f"No optimizer is given: SGD at {DEFAULT_RATE} is used.")
             return keras.optimizers.SGD(DEFAULT_RATE)
         if int(getattr(optimizer, "iterations", 0)):
-            self.plan.note("The optimizer starts afresh: a trace holds no optimizer state.")
+            self.plan.note(STARTS_AFRESH)
         return optimizer
 
     def _add_losses(self, outputs: list[Value]) -> dict[str, tuple[Value, Choice]]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nntr import limits
 from nntr.atomic import replacing
-from nntr.errors import require
+from nntr.errors import Diverged, InputError, require
 from nntr.spec.graph import Graph
 from nntr.spec.ini_writer import format_ini
 from nntr.spec.losses import OnLogits
@@ -20,9 +20,7 @@ from recorder.calls import flatten
 from recorder.capture import Capture
 from recorder.framework import keras, tf
 from recorder.preparation import Options, Setup
-from recorder.translate.model import (
-    with_model_loss,
-)
+from recorder.translate.model import with_model_loss
 from recorder.weakness import divergence, hidden_recurrence
 
 
@@ -65,7 +63,7 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
             )
     capture = Capture(setup.plan, graph, setup.optimizer, setup.x | setup.y)
     initial = capture.initial()
-    _require_finite(initial, "the model holds")
+    _require_finite(initial, "the model holds", InputError)
     terms = [slot.key for slot in graph.slots.values() if slot.kind == "loss"]
     losses: list[float] = []
     weak: list[str] = []
@@ -73,7 +71,7 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
     def frames() -> Iterator[Frame]:
         for iteration, frame in enumerate(capture.frames(options.iteration)):
             hint = "the run diverges (lower the rate or the inputs)"
-            _require_finite(frame, f"{hint}: iteration {iteration} has")
+            _require_finite(frame, f"{hint}: iteration {iteration} has", Diverged)
             if not iteration:
                 weak.extend(hidden_recurrence(graph, initial, frame))
             losses.append(sum(float(frame[key]) for key in terms))
@@ -99,6 +97,7 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
     return Recording(info, ini, [*setup.x.values()], [*setup.y.values()], losses, changes, weak)
 
 
-def _require_finite(frame: Frame, context: str) -> None:
+def _require_finite(frame: Frame, context: str, error: type[InputError]) -> None:
     for key, array in frame.items():
-        require(np.isfinite(array).all(), f"{context} a value that is not finite in {key}")
+        if not np.isfinite(array).all():
+            raise error(f"{context} a value that is not finite in {key}")

@@ -21,6 +21,15 @@ def stem(path):
     return path.relative_to(GOLDENS).with_suffix("").as_posix()
 
 
+def keras_model(keywords):
+    """The model that these keywords of `record()` describe."""
+    from recorder.framework import keras
+
+    if "model" in keywords:
+        return keras.Sequential(keywords["model"])
+    return keras.Model(keywords["inputs"], keywords["outputs"])
+
+
 def run(program, *arguments, **options):
     """One of our commands, as a user starts it."""
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}

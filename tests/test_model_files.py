@@ -22,7 +22,7 @@ from recorder.files.versions import DIALECT, modernize
 from recorder.framework import keras
 from recorder.preparation import Options, Setup
 from recorder.translate.context import Dialect
-from tests.support import BIN, assert_refused, run
+from tests.support import BIN, assert_refused, keras_model, run
 
 PUBLISHED = {
     "autoencoder_lstm_k3140.keras": [],
@@ -284,10 +284,7 @@ def is_stock(model):
 @pytest.mark.parametrize("name", [n for n in CASES if "revealing" in n and "optimizer" not in n])
 def test_a_saved_case_is_read_back_as_the_same_model(name, tmp_path):
     keywords = case_keywords(name)
-    if "model" in keywords:
-        model = keras.Sequential(keywords["model"])
-    else:
-        model = keras.Model(keywords["inputs"], keywords["outputs"])
+    model = keras_model(keywords)
     model.save(tmp_path / "model.keras")
     if not is_stock(model):
         with pytest.raises(nntr.InputError, match="not implemented"):

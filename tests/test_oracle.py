@@ -4,15 +4,16 @@ from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import nntr
+from nntr.errors import Diverged
 from recorder import oracles, record
 from recorder.cases import CASES
 from recorder.cases.base import case_keywords
 from recorder.framework import keras, tf
-from tests.support import revealing
+from tests.support import keras_model, revealing
 from tools.random_models import random_model
 
 layers = keras.layers
@@ -61,10 +62,7 @@ def assert_trains_like_keras(model, folder, iterations=3):
 )
 def test_case_trains_like_train_on_batch(name, working_masks, tmp_path):
     keywords = case_keywords(name)
-    if "model" in keywords:
-        model = keras.Sequential(keywords["model"])
-    else:
-        model = keras.Model(keywords["inputs"], keywords["outputs"])
+    model = keras_model(keywords)
     random = np.random.default_rng(0)
     for weight in model.trainable_weights:
         weight.assign(random.uniform(-0.5, 0.5, weight.shape))
@@ -183,7 +181,6 @@ def test_random_models_record_and_verify(tmp_path_factory, seed):
     path = tmp_path_factory.mktemp("random") / "model"
     try:
         made = record(file_name=path, **random_model(Random(seed)))
-    except nntr.InputError as error:
-        assume("diverges" not in str(error))  # in Keras itself
-        raise
+    except Diverged:  # in Keras itself
+        reject()
     assert nntr.verify(made.info).status != "mismatch"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nntr
+from nntr.errors import Diverged
 from recorder import record
 from recorder.cases import CASES, record_case
 from recorder.framework import keras
@@ -173,7 +174,7 @@ def interrupt():
     ("keywords", "error"),
     [
         ({"progress": interrupt}, KeyboardInterrupt),
-        ({"optimizer": keras.optimizers.SGD(1e15)}, nntr.InputError),
+        ({"optimizer": keras.optimizers.SGD(1e15)}, Diverged),
     ],
     ids=["interrupted", "diverged"],
 )

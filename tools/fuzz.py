@@ -10,6 +10,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import nntr
+from nntr.errors import Diverged
 from nntr.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
@@ -27,7 +28,7 @@ def _run(share: slice, seeds: range) -> list[str]:
                     file_name=Path(folder, f"seed{seed}"), **random_model(Random(seed))
                 )
             except nntr.InputError as error:
-                outcomes.append("diverged in Keras" if "diverges" in str(error) else "refused")
+                outcomes.append("diverged in Keras" if isinstance(error, Diverged) else "refused")
                 print(f"seed {seed}: {error}", flush=True)
                 continue
             result = nntr.verify(recording.info)

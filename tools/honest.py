@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import nntr
+from nntr.errors import Diverged
 from nntr.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
@@ -56,9 +57,7 @@ def portable_golden(random: Random, path: Path) -> tuple[Path, int]:
     while True:
         try:
             return record(file_name=path, **portable_model(random)).info, diverged
-        except nntr.InputError as error:
-            if "diverges" not in str(error):
-                raise
+        except Diverged:
             diverged += 1
 
 

@@ -1,7 +1,7 @@
 """Put the checks together into one verdict."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import compress, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +56,7 @@ def _judge(
     if not lone:
         check.run()
         _tally(result, check)
-        result.findings = _findings(check)
+        result.findings = _findings(check) if check.mismatches else []
     if not (lone or result.findings):
         lone = _lockstep(result, check, free_run)
     if lone:
@@ -155,17 +155,18 @@ def _findings(check: NodeCheck) -> list[Finding]:
         known = by_layer.setdefault(mismatch.layer, {})
         if all(mismatch.iteration == earlier.iteration for earlier in known.values()):
             known[key] = mismatch
+    fine = check.checked & ~check.noisy & (check.error <= check.allowed)
     findings = []
     for layer, wrong in by_layer.items():
         key, first = next(iter(wrong.items()))
         held = dict.fromkeys(check.evidence.candidate.held(first.iteration))
-        fine = (check.checked & ~check.noisy & (check.error <= check.allowed))[first.iteration]
-        own = [k for k in np.array(check.keys)[fine] if check.graph.slots[k].layer == layer]
+        correct = compress(check.keys, fine[first.iteration])
+        own = [k for k in correct if check.graph.slots[k].layer == layer]
         findings.append(
             Finding(
                 layer=layer,
                 mismatches=list(wrong.values()),
-                still_correct=[str(k).removeprefix(f"{layer}/") for k in own],
+                still_correct=[k.removeprefix(f"{layer}/") for k in own],
                 suspects=[node.name for node in check.evidence.scope([key], held).nodes],
             )
         )

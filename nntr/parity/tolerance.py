@@ -1,7 +1,7 @@
 """How far a tensor may be from its reference. docs/tolerance.md gives the reasons."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -9,7 +9,6 @@ from nntr.errors import require, unknown
 from nntr.spec.model import Adam, Optimizer, RMSprop
 
 EPS = 2.0**-23
-PrecisionName = Literal["float32", "float16"]
 
 
 class Precision(NamedTuple):

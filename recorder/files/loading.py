@@ -11,7 +11,7 @@ from recorder.files.versions import DIALECT, modernize
 from recorder.files.weights import load_weights
 from recorder.translate.context import Dialect
 from recorder.translate.losses import choose, per_output
-from recorder.translate.optimizers import translate_optimizer
+from recorder.translate.optimizers import STARTS_AFRESH, translate_optimizer
 
 
 def record_keywords(
@@ -47,7 +47,7 @@ def record_keywords(
         try:
             optimizer = factory.optimizer(saved_optimizer)
             translate_optimizer(optimizer)
-            notes.append("The optimizer starts afresh: a trace holds no optimizer state.")
+            notes.append(STARTS_AFRESH)
         except InputError as error:
             refused.append(f"{error}: replace it with --optimizer")
     require(not refused, ". And ".join(refused))

@@ -76,6 +76,7 @@ class Factory:
             elif option == "dtype":
                 policy = value["config"]["name"] if isinstance(value, dict) else value or "float32"
                 unknown += [f"dtype={policy}"] * ("float" in policy and policy != "float32")
+            # LSTM, GRU and SimpleRNN take zero_output_for_mask through **kwargs.
             elif option in accepted or (value and option == "zero_output_for_mask"):
                 try:
                     keywords[option] = self._argument(option, value)

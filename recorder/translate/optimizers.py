@@ -9,6 +9,7 @@ from recorder import oracles
 from recorder.framework import keras
 from recorder.plan import Plan
 
+STARTS_AFRESH = "The optimizer starts afresh: a trace holds no optimizer state."
 _stock = keras.optimizers
 _COMMON = {
     "weight_decay": "decoupled_weight_decay",
