@@ -64,7 +64,7 @@ def rows(folder: Path) -> Iterator[Row]:
         "`nntr verify`, one golden": process(command, "verify", GOLDEN),
         "`nntr.assert_parity`, one golden, in a new Python": process(sys.executable, "-c", script),
         "`nntr verify --run`, a program that copies": process(
-            command, "verify", GOLDEN, "--run", "cp {golden} {out}"
+            command, "verify", GOLDEN, "--run", f"sh -c 'cp {GOLDEN} $1' {{golden}} {{out}}"
         ),
         "`nntr verify --impl`": process(command, "verify", *own_layer),
         "`nntr-record`, one small GRU": process(

@@ -1,24 +1,39 @@
 """The `nntr` command."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
-from nntr.api import Options, examine
-from nntr.command import BAD_INPUT, complain, run
+from nntr.api import examine
+from nntr.candidates import candidate_for
+from nntr.command import BAD_INPUT, FILE, complain, force_option, run
 from nntr.errors import InputError, NotApplicable, require
-from nntr.parity.judge import Verdict
+from nntr.options import FLAGS, typed_options
 from nntr.parity.results import EXIT_STATUS, Result
-from nntr.parity.tolerance import PRECISIONS
+from nntr.parity.verdict import Verdict
 from nntr.report import count, remarks, report, summary
 from nntr.trace.files import find_goldens, load
 
-FILE = click.Path(path_type=Path)
+Command = Callable[..., Any]
 paths_argument = click.argument("paths", nargs=-1, required=True, type=FILE, metavar="PATH...")
-ini_option = click.option("--ini", type=FILE, help="The model, if it is not beside each golden.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def flags(*names: str) -> Callable[[Command], Command]:
+    """Give a command these options of `VerifyOptions`."""
+
+    def add(command: Command) -> Command:
+        for name in reversed(names):
+            metavar, text, kind, repeatable = FLAGS[name]
+            command = click.option(
+                f"--{name}", metavar=metavar, help=text, type=kind, multiple=repeatable
+            )(command)
+        return command
+
+    return add
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -32,42 +47,27 @@ def nntr() -> None:
 
 @nntr.command()
 @paths_argument
-@ini_option
-@click.option(
-    "--candidate", type=FILE, help="Judge this trace (.info, .npz, .h5) against the golden."
-)
-@click.option(
-    "--run",
-    metavar="COMMAND",
-    help="Run this program per golden; {ini} {golden} {out} {iterations} are filled in.",
-)
-@click.option("--impl", metavar="MODULE:NAME", help="Use these Python layers in place of ours.")
-@click.option(
-    "--holds",
-    metavar="LAYER/TENSOR",
-    multiple=True,
-    help="A raw float32 candidate has only these tensors per iteration. Repeatable; takes *.",
-)
-@click.option("--timeout", default=60.0, show_default=True, help="Seconds that --run may take.")
-@click.option(
-    "--precision",
-    type=click.Choice(list(PRECISIONS), case_sensitive=False),
-    default="float32",
-    help="The arithmetic that the port uses.",
-)
-@click.option("--tolerance", default=0.0, help="Also allow this share of a tensor's largest value.")
+@click.option("--candidate", "source", type=FILE, help="Judge this trace (.info, .npz or .h5).")
+@flags(*FLAGS)
 @click.option("--plot", type=FILE, help="Draw the first failing golden, or else the last.")
+@force_option
 @json_option
 def verify(
-    paths: tuple[Path, ...], candidate: Path | None, plot: Path | None, as_json: bool, **given: Any
+    paths: tuple[Path, ...],
+    source: Path | None,
+    plot: Path | None,
+    force: bool,
+    as_json: bool,
+    **given: Any,
 ) -> int:
     """Judge goldens, or a port against them. A PATH is a golden or a folder of them."""
-    goldens, options = find_goldens(paths), Options(**given)
-    require(not candidate or len(goldens) == 1, "--candidate needs exactly one golden")
+    goldens, options = find_goldens(paths), typed_options(given)
+    require(not source or len(goldens) == 1, "--candidate needs exactly one golden")
+    candidate = candidate_for(source, options)
     if plot:
         from nntr import plotting
 
-        plotting.check_target(plot)
+        plotting.check_target(plot, force)
     results: list[Result] = []
     errors: dict[str, str] = {}
     skipped: list[str] = []
@@ -114,16 +114,17 @@ def verify(
 
 @nntr.command()
 @click.argument("golden", type=FILE)
-@ini_option
+@flags("ini")
 @click.option("--export", "target", type=FILE, help="Write the tensors to this .npz or .h5 file.")
-def inspect(golden: Path, ini: Path | None, target: Path | None) -> None:
+@force_option
+def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) -> None:
     """List every tensor's address, shape, byte offset and range."""
     from nntr.listing import listing
     from nntr.trace.named import export
 
     trace = load(golden, ini)
     if target:
-        export(trace, target)
+        export(trace, target, force)
         click.echo(f"Wrote {count(trace.iterations, 'iteration')} to {target}.")
     else:
         for block in listing(trace):
@@ -132,7 +133,7 @@ def inspect(golden: Path, ini: Path | None, target: Path | None) -> None:
 
 @nntr.command()
 @paths_argument
-@ini_option
+@flags("ini")
 @json_option
 def mutate(paths: tuple[Path, ...], ini: Path | None, as_json: bool) -> None:
     """Say which faults of the catalogue these goldens would miss."""

@@ -7,31 +7,41 @@ from typing import Any
 
 import numpy as np
 
-from nntr.atomic import replacing
+from nntr.atomic import replacing, require_replaceable
 from nntr.errors import require
-from nntr.parity.judge import Verdict
-from nntr.parity.local import NodeCheck
 from nntr.parity.locate import gate_names, largest_along, largest_by_gate, time_axis
+from nntr.parity.measurements import Measurement
+from nntr.parity.verdict import Verdict
 from nntr.trace.base import Array
 
 FORMATS = (".png", ".svg", ".pdf")
 LOWEST, HIGHEST = 1e-2, 1e6  # of error / allowance
 MOST_LABELS = 30
+MATPLOTLIB_PDF = b"%PDF-1.4\n%\xac\xdc \xab\xba"  # how its PDF files start
 
 
-def check_target(path: Path) -> None:
+def check_target(path: Path, force: bool) -> None:
     require(path.suffix.lower() in FORMATS, f"{path}: a plot must end in {', '.join(FORMATS)}")
     require(find_spec("matplotlib"), "--plot needs matplotlib: install nntr-parity[plot]")
+    if not force:
+        require_replaceable(path, "an earlier plot", _is_plot)
+
+
+def _is_plot(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(2048)
+    signed = head.startswith((b"\x89PNG", b"<?xml")) and b"Matplotlib" in head
+    return signed or head.startswith(MATPLOTLIB_PDF)
 
 
 def draw(verdict: Verdict, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    result, check = verdict
-    panels = [_overview(check)]
-    if check.mismatches:
-        panels += _first_wrong(check)
+    result = verdict.result
+    panels = [_overview(verdict)]
+    if verdict.measurements.mismatches:
+        panels += _first_wrong(verdict)
     title = f"{Path(result.golden).name}: {result.status}"
     # Layer and file names are text, never formulas.
     with rc_context({"text.parse_math": False}), warnings.catch_warnings():
@@ -75,26 +85,29 @@ def _paint(ax: Any, ratios: Array, title: str, x: Any, y: Any) -> Any:
     return image
 
 
+def _overview(verdict: Verdict) -> dict[str, Any]:
+    graph, measured = verdict.evidence.graph, verdict.measurements.iterations
+    rows = {node.name: row for row, node in enumerate(graph.nodes)}
+    worst = np.full((len(rows), verdict.result.iterations), np.nan)
+    for iteration, measurements in enumerate(measured):
+        for key, measurement in measurements.items():
+            cell = rows[graph.slots[key].layer], iteration
+            worst[cell] = np.fmax(worst[cell], _ratio(measurement))
+    title = "each layer's worst tensor"
+    return {"ratios": worst, "title": title, "x": "iteration", "y": list(rows)}
+
+
 @np.errstate(all="ignore")
-def _overview(check: NodeCheck) -> dict[str, Any]:
-    ratios = np.where(check.error == 0, 0, np.nan_to_num(check.error / check.allowed, nan=HIGHEST))
-    ratios[~check.checked] = np.nan
-    columns: dict[str, list[int]] = {node.name: [] for node in check.graph.nodes}
-    for column, key in enumerate(check.keys):
-        columns[check.graph.slots[key].layer].append(column)
-    worst = np.array([np.fmax.reduce(ratios[:, own], axis=1) for own in columns.values()])
-    return {
-        "ratios": worst,
-        "title": "each layer's worst tensor",
-        "x": "iteration",
-        "y": list(columns),
-    }
+def _ratio(measurement: Measurement) -> float:
+    compared = [m for m in (measurement, measurement.logarithms) if m is not None]
+    return max(float(_clean(np.divide(m.error, m.allowed))) if m.error else 0 for m in compared)
 
 
-def _first_wrong(check: NodeCheck) -> list[dict[str, Any]]:
-    key, first = next(iter(check.mismatches.items()))
-    slots, spec = check.graph.slots, check.graph.node(first.layer).spec
-    ratios = {key: _clean(values) for key, values in check.first_errors.items()}
+def _first_wrong(verdict: Verdict) -> list[dict[str, Any]]:
+    graph, measurements = verdict.evidence.graph, verdict.measurements
+    key, first = next(iter(measurements.mismatches.items()))
+    slots, spec = graph.slots, graph.node(first.layer).spec
+    ratios = {key: _clean(values) for key, values in measurements.first_ratios.items()}
     axis, gates = time_axis(spec, slots[key]), gate_names(spec, slots[key])
     own: dict[str, Any] = {"title": first.address, "x": list(gates) or "last axis", "y": "row"}
     if axis is None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from nntr.parity.results import Cause, Finding, Mismatch, Result
+from nntr.parity.results import Cause, Doubt, Finding, Mismatch, Result
 
 SHOWN_FINDINGS = 8
 SHOWN_NAMES = 6
@@ -15,13 +15,30 @@ def report(result: Result) -> str:
     if result.candidate:
         heading += f" against {result.candidate}"
     if result.status != "mismatch":
-        heading += f": {count(result.checked, 'tensor')} in {count(result.iterations, 'iteration')}"
+        heading += f": {count(result.checked, 'tensor')}, {scope(result)}"
     return "\n".join([heading, *(f"  {line}" for line in _body(result))])
+
+
+def scope(result: Result) -> str:
+    """What was judged, against what, how closely, and what the golden cannot show."""
+    phases: list[str] = [phase for phase in result.phases if phase != "loss"]
+    parts = [f"{some(phases or ['loss'])}{' only' * (len(phases) < 3)}"]
+    parts.append(f"{result.judged_iterations} of {count(result.golden_iterations, 'iteration')}")
+    if result.judged_against == "numpy":
+        parts.append("against NumPy alone")
+    parts.append(result.precision)
+    if result.tolerance:
+        parts.append(f"tolerance {result.tolerance:g}")
+    hidden = list(dict.fromkeys(weakness.hides for weakness in result.weaknesses))
+    return ", ".join(parts) + (f"; too weak to show {', or '.join(hidden)}" if hidden else "")
 
 
 def remarks(result: Result) -> bool:
     """Has the result more to say than that it passed?"""
-    return not result.passed or bool(result.candidate or result.notes)
+    loosened = result.tolerance or result.precision != "float32"
+    return not result.passed or bool(
+        result.candidate or result.notes or result.weaknesses or loosened
+    )
 
 
 def summary(results: list[Result], errors: int = 0, skipped: int = 0) -> str:
@@ -41,30 +58,41 @@ def _body(result: Result) -> Iterator[str]:
         yield _place(finding.mismatches[0])
         yield from (f"  {line}" for line in _details(finding, told))
     if rest := result.findings[SHOWN_FINDINGS:]:
-        yield f"Also wrong: {_some([finding.layer for finding in rest])}."
-    if result.status == "mismatch":
-        needed = result.tolerance_to_pass
-        yield f"It would pass with --tolerance {needed:g}." if needed else "No tolerance passes it."
-    if result.inconclusive_layers and result.status != "mismatch":
-        yield (
-            f"Every tensor of {_some(result.inconclusive_layers)} is too noisy to judge. Supply "
-            "more of them, or record with smaller inputs or fewer steps."
-        )
+        yield f"Also wrong: {some([finding.layer for finding in rest])}."
+    if needed := result.tolerance_to_pass:
+        yield f"The error looks like rounding. If that is meant, give --tolerance {needed:g}."
+    yield from map(_doubt, result.doubts)
+    yield from (f"Weak: {weakness.reason}" for weakness in result.weaknesses)
     if result.too_noisy:
-        yield f"Too noisy to judge: {_some(result.too_noisy)}."
+        yield f"Too noisy to judge: {some(result.too_noisy)}."
     if result.not_checked:
-        yield f"Not checked: {_some(result.not_checked)}."
+        yield f"Not checked: {some(result.not_checked)}."
     if result.echo:
         yield (
-            "WARNING: every value equals the golden's to the last bit, which independent code "
-            "does not achieve. Does the candidate merely echo the golden?"
+            f"WARNING: {some(result.echoed)} equals the golden's to the last bit, which "
+            "independent code does not achieve. Does the candidate merely echo the golden?"
         )
     yield from result.notes
 
 
+def _doubt(doubt: Doubt) -> str:
+    if doubt.reason == "noisy":
+        return (
+            f"The {doubt.detail} phase of {some(doubt.layers)} is too noisy to judge. Give more "
+            "of its tensors, or record with smaller inputs or fewer steps."
+        )
+    if doubt.reason == "blind":
+        return (
+            f"These tensors prove nothing: a port that ignores its input and writes {doubt.detail} "
+            "would pass too. Give other tensors, allow less, or record with other inputs."
+        )
+    return f"--require {doubt.detail}: the candidate lacks that phase of {some(doubt.layers)}."
+
+
 def _place(wrong: Mismatch) -> str:
     if wrong.check == "anchor":
-        return f"before iteration 0: {wrong.address} must be finite and equal the golden's"
+        demand = f"{wrong.address} must be finite and equal the golden's"
+        return f"before iteration {wrong.iteration}: {demand}"
     where = f"iteration {wrong.iteration}, {wrong.layer}, {wrong.phase}"
     return f"{where}: {_tensor(wrong)} {wrong.shape or ''}".strip()
 
@@ -86,11 +114,11 @@ def _details(finding: Finding, told: list[Cause]) -> Iterator[str]:
     if extent := _extent(finding):
         yield extent
     if others:
-        yield f"Also wrong: {_some([_tensor(wrong) for wrong in others])}."
+        yield f"Also wrong: {some([_tensor(wrong) for wrong in others])}."
     if correct := [_plain(name) for name in finding.still_correct]:
-        yield f"Still correct: {_some(correct)}."
+        yield f"Still correct: {some(correct)}."
     if not finding.causes and len(finding.suspects) > 1:
-        yield f"Suspects: {_some(finding.suspects)}; the tensors between them are not given."
+        yield f"Suspects: {some(finding.suspects)}; the tensors between them are not given."
     for cause in finding.causes:
         yield from _cause(cause, finding, told)
     if finding.unexplained:
@@ -119,28 +147,28 @@ def _extent(finding: Finding) -> str:
             )
             parts.append("from time step {} {} to {}".format(*ends))
         else:
-            parts.append(f"at time step{'s' * (len(steps) > 1)} {_some(list(map(str, steps)))}")
+            parts.append(f"at time step{'s' * (len(steps) > 1)} {some(list(map(str, steps)))}")
         parts[0] += f" (of 0 to {timed.step_count - 1})"
     if gates := list(dict.fromkeys(gate for mismatch in wrong for gate in mismatch.gates or ())):
-        parts.append(f"in the {_some(gates)} gate{'s' * (len(gates) > 1)}")
+        parts.append(f"in the {some(gates)} gate{'s' * (len(gates) > 1)}")
     return f"Wrong {', '.join(parts)}." if parts else ""
 
 
 def _cause(cause: Cause, finding: Finding, told: list[Cause]) -> Iterator[str]:
-    where = f" in {_some(cause.layers)}" if cause.layers not in ([], [finding.layer]) else ""
+    where = f" in {some(cause.layers)}" if cause.layers not in ([], [finding.layer]) else ""
     detail = f" ({cause.detail})" if cause.detail else ""
     if any((cause.id, cause.detail) == (other.id, other.detail) for other in told):
         yield f"Cause{where}: {cause.id}{detail}, as above."
         return
     told.append(cause)
     yield f"Cause{where}: {cause.summary.removesuffix('.')}{detail}. [{cause.id}]"
-    pair = f" together with {_some(cause.together_with)}" if cause.together_with else ""
+    pair = f" together with {some(cause.together_with)}" if cause.together_with else ""
     closeness = f"to {cause.residual:.0e}" if cause.residual else "exactly"
-    yield f"  Replaying it{pair} reproduces the {_some(cause.reproduces)} tensors {closeness}."
+    yield f"  Replaying it{pair} reproduces the {some(cause.reproduces)} tensors {closeness}."
     yield f"  Fix: {cause.fix}"
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     if len(names) > SHOWN_NAMES:
         names = [*names[: SHOWN_NAMES - 1], f"{len(names) - SHOWN_NAMES + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -40,14 +40,29 @@ class Capture:
         return frame
 
     def frames(self, iterations: int) -> Iterator[Frame]:
-        feeds = {name: tf.constant(array) for name, array in self.feeds.items()}
-        # Traced once. Grappler would take longer than a short recording, and may reorder sums.
-        with keras_errors():
-            iterate = tf.function(self._iterate, autograph=False).get_concrete_function(feeds)
         for _ in range(iterations):
-            with _unoptimized():
-                tensors, gradients = iterate(feeds)
-            yield self._frame(tensors, gradients)
+            yield self._train(self.feeds)
+
+    def preview(self, inputs: dict[str, Array]) -> Frame:
+        """The next iteration on other inputs, with the weights before it. Nothing is learned."""
+        variables = [stored.variable for stored in self.weights.values()] + self.optimizer.variables
+        before = [variable.numpy() for variable in variables]
+        frame = self._train(self.feeds | inputs)
+        for variable, value in zip(variables, before):
+            variable.assign(value)
+        return frame | self._weights()
+
+    def _train(self, feeds: dict[str, Array]) -> Frame:
+        iterate = self._traced
+        with _unoptimized():  # Grappler takes longer than a short recording, and may reorder sums
+            tensors, gradients = iterate(_constants(feeds))
+        return self._frame(tensors, gradients)
+
+    @cached_property
+    def _traced(self) -> Any:
+        function = tf.function(self._iterate, autograph=False)
+        with keras_errors():
+            return function.get_concrete_function(_constants(self.feeds))
 
     def _iterate(self, feeds: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
         tensors: dict[str, Tensor] = {}
@@ -92,6 +107,10 @@ class Capture:
 
     def _weights(self) -> Frame:
         return {key: convert(variable.numpy()) for key, (variable, convert) in self.weights.items()}
+
+
+def _constants(arrays: dict[str, Array]) -> dict[str, Tensor]:
+    return {name: tf.constant(array) for name, array in arrays.items()}
 
 
 def _converted(step: Step, node: Node, frame: Frame) -> Frame:

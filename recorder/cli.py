@@ -9,20 +9,20 @@ from typing import Any
 import click
 
 from nntr import limits
-from nntr.command import run
+from nntr.command import FILE, force_option, run
 from nntr.errors import InputError, located, require, unknown
-from nntr.trace import containers
 from nntr.trace.base import Array
 from nntr.users_code import import_name, users_code
+from recorder.batches import read_batch
 from recorder.files.saved import MALFORMED, Saved, open_saved
+from recorder.ownership import golden_paths
 from recorder.quiet import quietly
 
-FILE = click.Path(path_type=Path)
 POSITIVE = click.IntRange(min=1)
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.command("nntr-record", context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("model")
 @click.option(
     "-o", "--output", "stem", required=True, metavar="STEM", help="Write STEM.ini and STEM.info."
@@ -38,6 +38,7 @@ _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSpr
 @click.option("--optimizer", metavar="NAME[:RATE]", help="Replace it: sgd, adam, adamw or rmsprop.")
 @click.option("--drop-constraints", is_flag=True, help="Train without the weights' constraints.")
 @click.option("--seed", type=click.IntRange(min=0), help="For the inputs and labels. [default: 0]")
+@force_option
 @click.version_option(package_name="nntr-parity")
 def nntr_record(
     model: str,
@@ -48,6 +49,7 @@ def nntr_record(
     loss: str | None,
     optimizer: str | None,
     drop_constraints: bool,
+    force: bool,
     **sizes: int | None,
 ) -> None:
     """Record a golden from MODEL: a .keras, .h5 or .hdf5 file, or FILE.py:function."""
@@ -59,8 +61,9 @@ def nntr_record(
     from_code = model.rpartition(":")[0].endswith(".py")
     require(not (from_code and architecture), "--architecture is for a file of weights")
     require(not (data and sizes["time"]), "--time cannot change the arrays of --data")
+    info, _ = golden_paths(stem.removesuffix(".ini"), force)  # before the slow part
     saved = None if from_code else open_saved(Path(model), architecture)
-    arrays = _read_data(data, sizes["batch"]) if data else {}
+    arrays = read_batch(data, sizes["batch"]) if data else {}
     losses = [name.strip() for name in loss.split(",")] if loss else None
     with quietly():
         from recorder.recording import record
@@ -74,8 +77,7 @@ def nntr_record(
             if data:
                 keywords["data"] = arrays
             with _progress(keywords.get("iteration", 10)) as advance:
-                name = stem.removesuffix(".ini").removesuffix(".info") + ".info"
-                keywords.update(file_name=name, progress=advance)
+                keywords.update(file_name=info, force=force, progress=advance)
                 recording = record(**keywords)
     for change in recording.changes:
         click.echo(f"changed: {change}")
@@ -124,18 +126,6 @@ def _optimizer(text: str | None) -> Any:
         raise unknown("optimizer", name, _OPTIMIZERS)
     with located(f"--optimizer {text}", ValueError):
         return getattr(keras.optimizers, _OPTIMIZERS[name.strip()])(*[float(rate)] if rate else [])
-
-
-def _read_data(path: Path, batch: int | None) -> dict[str, Array]:
-    with located(path, *containers.DAMAGED):
-        arrays = {name: stored.read() for name, stored in containers.named_arrays(path).items()}
-        require(
-            arrays and all(array.ndim for array in arrays.values()),
-            "needs arrays with a batch axis",
-        )
-        rows = min(map(len, arrays.values()))
-        require((batch or 0) <= rows, f"has {rows} rows, fewer than --batch")
-    return {name: array[:batch] for name, array in arrays.items()}
 
 
 @contextmanager

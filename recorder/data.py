@@ -11,7 +11,7 @@ import numpy as np
 
 from nntr.errors import InputError, require
 from nntr.spec.base import Layer, Shape, is_bias
-from nntr.spec.basic import Embedding, Masking
+from nntr.spec.basic import Embedding
 from nntr.spec.recurrent import SRU
 from nntr.spec.spatial import Pooling2D
 from nntr.trace.base import Array
@@ -58,13 +58,22 @@ def draw_input(random: Random, plan: Plan, name: str, shape: Shape, whole: bool)
         x.flat[-1] = x.flat[x.size // 2]  # a repeated index
     else:
         x = np.floor(random.uniform(0, 4, shape)) if whole else random.uniform(-1, 1, shape)
-    paddings = [layer.padding_value() for layer in layers if isinstance(layer, Embedding | Masking)]
-    if (padding := next((value for value in paddings if value is not None), None)) is not None:
+    if (padding := _padding(layers)) is not None:
         averages = any(
             isinstance(step.spec, Pooling2D) and step.spec.mask_from for step in plan.steps.values()
         )
         _pad(x, padding, whole_row=not averages)  # Keras's masked average of no step is NaN
     return x.astype(np.float32)
+
+
+def scaled(plan: Plan, name: str, x: Array, scale: float) -> Array:
+    """A seeded input at another scale, with its padding as it was."""
+    return np.where(x == _padding(readers(plan, name)), x, x * np.float32(scale))
+
+
+def _padding(layers: list[Layer]) -> float | None:
+    values = (layer.padding_value() for layer in layers)
+    return next((value for value in values if value is not None), None)
 
 
 def vocabulary(layers: list[Layer]) -> int:

@@ -1,5 +1,6 @@
 """From a model and the options of `record()` to a plan, its INI, its weights and its batch."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -16,6 +17,7 @@ from nntr.spec.ini_writer import format_ini
 from nntr.spec.model import Model, Settings
 from nntr.trace.base import Array
 from recorder import data
+from recorder.batches import read_batch
 from recorder.calls import FlatModel
 from recorder.framework import keras
 from recorder.plan import Value
@@ -47,12 +49,13 @@ class Options(Struct, frozen=True, kw_only=True):
     is_onehot: bool | None = None
     x: Any = None
     y: Any = None
-    data: Mapping[str, Any] | None = None
+    data: Mapping[str, Any] | str | os.PathLike[str] | None = None
     seed: int = 0
     batch: int | None = None
     time: int | None = None
     keep_weights: bool = True
     drop_constraints: bool = False
+    force: bool = False
     dialect: Dialect = Dialect()
     changes: Sequence[str] = ()  # made before the call, for the INI's comments
     progress: Callable[[], object] | None = None  # called after each iteration
@@ -63,7 +66,9 @@ class Setup:
 
     def __init__(self, model: Any, flat: FlatModel, options: Options) -> None:
         if options.data is not None:
-            x, y = data.split(options.data, flat.input_names, flat.output_names)
+            require(options.x is None and options.y is None, "give data, or x and y, not both")
+            arrays = read_batch(options.data, options.batch)
+            x, y = data.split(arrays, flat.input_names, flat.output_names)
             options = replace(options, x=x, y=y)
         self.flat, self.options = flat, options
         self.compiled = model if getattr(model, "compiled", False) else None
@@ -96,7 +101,20 @@ class Setup:
         self.graph = Graph(self.model)
         self._set_weights()
         self.x = self._inputs(dict(zip(names, shapes)), xs)
+        # The seeded inputs that are neither tokens nor counts.
+        self.scalable = [
+            name
+            for name, source in zip(names, flat.sources)
+            if xs is None and not (source.whole_numbers or self._vocabulary(name))
+        ]
         self.y = self._labels(ends, shares_label)
+
+    def scaled_inputs(self, scale: float) -> dict[str, Array]:
+        scaled = {name: data.scaled(self.plan, name, self.x[name], scale) for name in self.scalable}
+        return self.x | scaled
+
+    def _vocabulary(self, name: str) -> int:
+        return data.vocabulary(data.readers(self.plan, name))
 
     def _given_shapes(self, xs: list[Any] | None) -> list[Any] | None:
         shape = self.options.input_shape
@@ -195,8 +213,7 @@ class Setup:
                 if xs is None:
                     feeds[name] = data.draw_input(self.random, self.plan, name, shape, whole)
                 else:
-                    tokens = data.vocabulary(data.readers(self.plan, name))
-                    feeds[name] = data.given_input(xs[n], tokens)
+                    feeds[name] = data.given_input(xs[n], self._vocabulary(name))
                     require(not (whole and (feeds[name] % 1).any()), "must hold whole numbers")
         return feeds
 

@@ -15,13 +15,17 @@ from nntr.spec.graph import Graph
 from nntr.spec.ini_writer import format_ini
 from nntr.spec.losses import OnLogits
 from nntr.trace.base import Array, Frame
-from nntr.trace.info import write_info
+from nntr.trace.info import InfoTrace, write_info
+from nntr.trace.weakness import weaknesses
 from recorder.calls import flatten
 from recorder.capture import Capture
 from recorder.framework import keras, tf
+from recorder.ownership import SIGNATURE, golden_paths
 from recorder.preparation import Options, Setup
+from recorder.scaling import avoid_saturation
 from recorder.translate.model import with_model_loss
-from recorder.weakness import divergence, hidden_recurrence
+
+MOST_GROWTH = 10  # of the loss, before the run counts as diverging
 
 
 class Recording(NamedTuple):
@@ -43,13 +47,13 @@ def record(
     and `outputs`. See `Options` for the other keywords. Bad input raises InputError.
     """
     options = Options(**keywords)
-    stem = str(file_name).removesuffix(".info")
+    info, ini = golden_paths(file_name, options.force)
     require(options.iteration >= 1, "there must be at least one iteration")
     require(options.seed >= 0, "the seed must not be negative")
     limits.within(limits.ITERATIONS, options.iteration, "iterations")
     flat = flatten(model, options.inputs, options.outputs, options.input_shape)
     with tf.device("/CPU:0"):  # a GPU may multiply in fewer bits than float32 has
-        return _write(Setup(model, flat, options), Path(f"{stem}.info"), Path(f"{stem}.ini"))
+        return _write(Setup(model, flat, options), info, ini)
 
 
 def _write(setup: Setup, info: Path, ini: Path) -> Recording:
@@ -62,18 +66,15 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
                 f"activation as {loss.outputs[1]}."
             )
     capture = Capture(setup.plan, graph, setup.optimizer, setup.x | setup.y)
-    initial = capture.initial()
-    _require_finite(initial, "the model holds", InputError)
+    _require_finite(capture.initial(), "the model holds", InputError)
+    avoid_saturation(setup, capture)
     terms = [slot.key for slot in graph.slots.values() if slot.kind == "loss"]
     losses: list[float] = []
-    weak: list[str] = []
 
     def frames() -> Iterator[Frame]:
         for iteration, frame in enumerate(capture.frames(options.iteration)):
             hint = "the run diverges (lower the rate or the inputs)"
             _require_finite(frame, f"{hint}: iteration {iteration} has", Diverged)
-            if not iteration:
-                weak.extend(hidden_recurrence(graph, initial, frame))
             losses.append(sum(float(frame[key]) for key in terms))
             yield frame
             if options.progress:
@@ -81,11 +82,12 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
 
     with replacing(info, ini) as (info_draft, ini_draft):
         with info_draft.open("wb") as file:
-            write_info(file, graph, initial, frames())
-        weak.extend(divergence(losses))
+            write_info(file, graph, capture.initial(), frames())
+        weak = [each.reason for each in weaknesses(InfoTrace(info_draft, graph), 0, 0)]
+        weak += _divergence(losses)
         versions = f"Keras {keras.__version__} on TensorFlow {tf.__version__}"
         comments = (
-            f"Recorded by nntr-parity with {versions}.",
+            f"{SIGNATURE} with {versions}.",
             f"Seed: {options.seed}",
             f"Iterations: {options.iteration}",
             *(f"Changed: {change}" for change in changes),
@@ -95,6 +97,14 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
             format_ini(replace(model, comments=comments)), encoding="utf-8", newline="\n"
         )
     return Recording(info, ini, [*setup.x.values()], [*setup.y.values()], losses, changes, weak)
+
+
+def _divergence(losses: list[float]) -> Iterator[str]:
+    if max(losses) > MOST_GROWTH * losses[0]:
+        yield (
+            f"The loss diverges, from {losses[0]:.3g} to {max(losses):.3g}, so later iterations "
+            "are mostly noise. Lower the learning rate (--optimizer sgd:0.001) or --iterations."
+        )
 
 
 def _require_finite(frame: Frame, context: str, error: type[InputError]) -> None:

@@ -23,6 +23,9 @@ def input_shapes(
             fits = len(shape) == len(source.shape) and min(shape) > 0
             fits = fits and all(n in (None, m) for n, m in zip(source.shape[1:], shape[1:]))
             require(fits, f"the input {source.name} has shape {source.shape}, not {tuple(shape)}")
+            require(batch in (None, shape[0]), f"batch={batch}, but {source.name} is {shape}")
+            timed = _is_sequence(flat, source.tensor, len(shape))
+            require(not timed or time in (None, shape[1]), f"time={time} cannot change {shape}")
         require(len({shape[0] for shape in given}) == 1, "the inputs have different batch sizes")
         return [tuple(map(int, shape)) for shape in given]
 

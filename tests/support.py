@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import nntr
 
 ROOT = Path(__file__).parent.parent
 GOLDENS = ROOT / "goldens"
+DATA = ROOT / "tests/data"
 BIN = Path(sys.executable).parent
 ALL = sorted(GOLDENS.rglob("*.info"))
 REVEALING = sorted((GOLDENS / "revealing").glob("*.info"))
@@ -37,6 +40,13 @@ def run(program, *arguments, **options):
     return subprocess.run([program, *map(str, arguments)], **options)
 
 
+def compiled_gru(folder, source=ROOT / "examples/c/gru.c", **sizes):
+    """The C example's command line."""
+    flags = [f"-D{name}={size}" for name, size in sizes.items()]
+    run("cc", "-O2", *flags, source, "-lm", "-o", folder / "gru", check=True)
+    return [folder / "gru", "{golden}", "{out}", "{iterations}"]
+
+
 def assert_refused(done, *words):
     """Exit status 2, and one line that names the cause."""
     assert done.returncode == 2, done.stdout + done.stderr
@@ -50,6 +60,14 @@ def copy_golden(golden, folder, name="case"):
     for suffix in (".ini", ".info"):
         shutil.copyfile(golden.with_suffix(suffix), folder / f"{name}{suffix}")
     return folder / f"{name}.info"
+
+
+def broken(folder, name="broken"):
+    golden = copy_golden(revealing("gru"), folder, name)
+    values = np.fromfile(golden, "<f4")
+    values[nntr.load(golden).offset(1, "gru/weight_hh.grad") // 4] = np.nan
+    values.tofile(golden)
+    return golden
 
 
 def arrays(trace, keep=lambda name: True):

@@ -10,21 +10,15 @@ import nntr
 from examples.pytorch.port import train
 from recorder import record
 from recorder.framework import keras
-from tests.support import ROOT, revealing, run
+from tests.support import ROOT, compiled_gru, revealing
 from tools.honest import portable_golden
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
 
-def compiled(folder, **sizes):
-    flags = [f"-D{name}={size}" for name, size in sizes.items()]
-    run("cc", "-O2", *flags, ROOT / "examples/c/gru.c", "-lm", "-o", folder / "gru", check=True)
-    return [folder / "gru", "{golden}", "{out}", "{iterations}"]
-
-
 @needs_cc
 def test_the_c_gru_passes_and_its_bug_is_named(tmp_path):
-    command, golden = compiled(tmp_path), revealing("gru_reset_before")
+    command, golden = compiled_gru(tmp_path), revealing("gru_reset_before")
     assert not nntr.assert_parity(golden, run=command).echo
     assert nntr.verify(golden, run=[*command, "--bug"]).causes == ["gru-reset-path-overwritten"]
 
@@ -34,7 +28,7 @@ def test_plain_float32_loops_over_a_large_batch_raise_no_false_alarm(tmp_path):
     gru = keras.layers.GRU(8, reset_after=False, return_sequences=True)
     model = [keras.Input(batch_shape=(256, 200, 4)), gru, keras.layers.Dense(30)]
     golden = record(model, tmp_path / "g", optimizer=keras.optimizers.SGD(0.1), iteration=2).info
-    command = compiled(tmp_path, B=256, T=200, F=4, U=8, O=30)
+    command = compiled_gru(tmp_path, B=256, T=200, F=4, U=8, O=30)
     nntr.assert_parity(golden, run=command)
 
 

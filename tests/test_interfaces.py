@@ -9,18 +9,10 @@ import numpy as np
 import pytest
 
 import nntr
-from tests.support import GOLDENS, ROOT, assert_refused, copy_golden, honest, revealing, run
+from tests.support import GOLDENS, ROOT, assert_refused, broken, copy_golden, honest, revealing, run
 
 GOLDEN = revealing("gru")
 MY_LAYERS = ROOT / "examples/python/my_layers.py"
-
-
-def broken(folder, name="broken"):
-    golden = copy_golden(GOLDEN, folder, name)
-    values = np.fromfile(golden, "<f4")
-    values[nntr.load(golden).offset(1, "gru/weight_hh.grad") // 4] = np.nan
-    values.tofile(golden)
-    return golden
 
 
 def test_json_has_the_fields_of_the_interface_and_is_strict_json(tmp_path):
@@ -95,7 +87,7 @@ def python(code):
 def test_run_passes_any_file_name_as_one_argument_and_uses_no_shell(tmp_path):
     golden = copy_golden(GOLDEN, tmp_path, "it's $(touch x) {out}; ü")
     done = run("nntr", "verify", golden, "--run", "cp {golden} {out}", cwd=tmp_path)
-    assert (done.returncode, "merely echo" in done.stdout) == (0, True)
+    assert (done.returncode, "got nan" in done.stdout) == (1, True)
     assert not (tmp_path / "x").exists()
 
 
@@ -121,7 +113,7 @@ def test_a_raw_file_can_hold_the_final_output_alone(tmp_path):
     done = run("nntr", "verify", GOLDEN, "--candidate", raw, "--holds", "head/output")
     assert (
         done.returncode,
-        "1 tensor in 1 iteration" in done.stdout,
+        "1 tensor, forward only" in done.stdout,
         "Not checked" in done.stdout,
     ) == (0, True, True)
     (output * 1.001).tofile(raw)
@@ -176,48 +168,3 @@ def test_plot_draws_any_verdict_with_names_as_text(wrong, tmp_path):
     assert (done.returncode, done.stderr) == (bool(wrong), "")
     ElementTree.parse(tmp_path / "p.svg")
     assert (wrong or "iteration") in (tmp_path / "p.svg").read_text()
-
-
-def test_plugin_is_inert_without_its_option(pytester):
-    copy_golden(GOLDEN, pytester.path / "goldens")
-    pytester.makepyfile("import sys\ndef test_own(): assert 'nntr.api' not in sys.modules")
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
-
-
-def test_plugin_makes_one_test_per_golden_over_two_workers_with_junit_output(pytester):
-    folder = pytester.path / "goldens"
-    for name in ("one", "two", "three"):
-        copy_golden(GOLDEN, folder, name)
-    broken(folder, "bad <&> ü")
-    pytester.makepyfile("def test_own(): pass")
-    result = pytester.runpytest_subprocess(
-        "--nntr", "goldens/", "-n", "2", "--junitxml=out.xml", "-v"
-    )
-    result.assert_outcomes(passed=3, failed=1)
-    result.stdout.fnmatch_lines(["*gw0*"])
-    result.stdout.fnmatch_lines(["*gw1*"])
-    cases = {
-        case.get("name"): case
-        for case in ElementTree.parse(pytester.path / "out.xml").iter("testcase")
-    }
-    assert "iteration 1, gru, backward" in cases["bad <&> ü"].find("failure").text
-    pytester.runpytest_subprocess(".", "--nntr", "goldens").assert_outcomes(passed=4, failed=1)
-
-
-def test_plugin_takes_goldens_outside_the_project_and_a_program(pytester):
-    pytester.runpytest_subprocess("--nntr", GOLDEN, "--nntr-run", "false {out}").assert_outcomes(
-        failed=1
-    )
-    pytester.runpytest_subprocess(
-        "--nntr", revealing("rnn"), "--nntr", GOLDEN, f"--nntr-impl={MY_LAYERS}:LAYERS"
-    ).assert_outcomes(passed=1, skipped=1)
-    assert pytester.runpytest_subprocess("--nntr", ".").ret == pytest.ExitCode.USAGE_ERROR
-
-
-def test_plugin_runs_on_a_worker_that_is_set_up_like_a_remote_one(pytester, tmp_path):
-    copy_golden(GOLDEN, pytester.path / "goldens")
-    worker = f"popen//python={sys.executable}//chdir={tmp_path}"
-    result = pytester.runpytest_subprocess(
-        f"--nntr={pytester.path}/goldens", "--dist", "load", "--tx", worker
-    )
-    result.assert_outcomes(passed=1)

@@ -5,7 +5,7 @@ import pytest
 
 import nntr
 from nntr.faults.mutation import mutant
-from nntr.parity.judge import judge
+from nntr.parity.verdict import judge
 from nntr.spec.graph import Graph
 from nntr.spec.ini_reader import parse_ini
 from nntr.trace.base import INITIAL, MemoryTrace, address, initial_slots
@@ -124,7 +124,7 @@ def test_chaos_raises_no_false_alarm_and_is_inconclusive_when_nothing_can_be_jud
     golden = synthetic(f"{model}input_shape = 1:120:2\nreturn_sequences = true", 1, scale=1.5)
     output = {"rnn/output": golden["0/rnn/output"]}
     result = judge(golden, MemoryTrace("chaotic", golden.graph, {}, [output])).result
-    assert judge(golden).result.status == "pass"
+    assert judge(golden).result.status == "inconclusive"
     assert (result.status, result.passed, result.inconclusive_layers) == (
         "inconclusive",
         False,
@@ -207,13 +207,14 @@ def test_float16_passes_only_when_declared(name):
     assert nntr.verify(golden.name, candidate, precision="float16").status == "mismatch"
 
 
-@pytest.mark.parametrize("fault", ["activation-approximated", "update-scaled", "bptt-dh-dropped"])
-def test_the_reported_tolerance_is_the_one_that_passes(fault):
+def test_the_tolerance_reported_for_an_approximation_is_the_one_that_passes():
     from nntr.faults.base import CATALOGUE
     from nntr.faults.mutation import usual_spellings
 
     golden = nntr.load(revealing("lstm"))
-    candidate = arrays(mutant(golden, [next(usual_spellings(golden, CATALOGUE[fault]))]))
+    candidate = arrays(
+        mutant(golden, [next(usual_spellings(golden, CATALOGUE["activation-approximated"]))])
+    )
     needed = nntr.verify(golden.name, candidate).tolerance_to_pass
     nntr.assert_parity(golden.name, candidate, tolerance=needed)
     assert nntr.verify(golden.name, candidate, tolerance=0.85 * needed).status == "mismatch"

@@ -196,6 +196,59 @@ def test_a_weak_run_says_why_and_what_to_change(tmp_path):
     assert f"# Weak: {made.weaknesses[0]}" in made.ini.read_text()
 
 
+def untrained(*stack, steps=5):
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.Input(batch_shape=(3, steps, 4), name="x"), *stack])
+
+
+def amplified(model, factor, weight):
+    weights = model.get_weights()
+    weights[weight] *= factor
+    model.set_weights(weights)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        (lambda: untrained(layers.LSTM(3)), "start at zero"),
+        (lambda: untrained(layers.GRU(3), steps=80), "forgotten its first steps"),
+        (lambda: amplified(untrained(layers.SimpleRNN(32), steps=80), 4, 1), "chaotic"),
+        (
+            lambda: untrained(
+                layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(30))
+            ),
+            "of the outputs after",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_kind_of_weak_golden_is_reported(model, said, tmp_path):
+    made = record(model(), tmp_path / "case", iteration=1)
+    assert any(said in weakness for weakness in made.weaknesses)
+
+
+def test_seeded_inputs_are_scaled_to_avoid_saturation_and_keep_their_padding(tmp_path):
+    model = amplified(untrained(layers.Masking(2.0), layers.GRU(3, name="gru")), 300, 0)
+    made = record(model, tmp_path / "case", optimizer=keras.optimizers.Adam(), iteration=2)
+    [x], golden = made.x, nntr.load(made.info)
+    assert not any("saturated" in weakness for weakness in made.weaknesses)
+    assert (x == 2).any() and np.abs(x[x != 2]).max() < 0.1
+    np.testing.assert_array_equal(golden["initial/gru/weight_ih"], model.get_weights()[0])
+    nntr.assert_parity(made.info)
+
+
+def test_data_may_be_a_file_whose_first_rows_batch_takes(tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (6, 5, 4)).astype("f4")
+    np.savez(tmp_path / "x.npz", x=x)
+    model = [keras.Input((None, 4)), layers.GRU(3)]
+    for data in ({"x": x}, str(tmp_path / "x.npz")):
+        np.testing.assert_array_equal(record(model, tmp_path / "g", data=data, batch=2).x[0], x[:2])
+    for sizes in ({"data": {"x": x}, "time": 9}, {"x": x, "batch": 2}):
+        with pytest.raises(nntr.InputError, match=r"time=9|batch=2"):
+            record(model, tmp_path / "g", **sizes)
+
+
 def test_layer_names_cannot_break_out_of_the_ini(tmp_path):
     names = ["Model", "a]\n[b", "größe #1", "A]\n[B"]
     stack = [layers.Dense(3, name=name) for name in names] + [layers.Dropout(0.5, name="x\n[y]")]

@@ -111,6 +111,36 @@ def samples(tmp_path_factory):
     ]
 
 
+def test_an_export_keeps_each_iterations_own_batch_and_a_program_gets_them_all(tmp_path):
+    golden, ini = nntr.load(GOLDEN), GOLDEN.with_suffix(".ini")
+    rounds = [
+        [
+            *(feed[rows] for feed in golden.feeds(i).values()),
+            *golden.weights_before(i).values(),
+            golden[f"{i}/head/output"][rows],
+        ]
+        for i, rows in enumerate(([0, 1, 2], [2, 0, 1]))
+    ]
+    path, exported = tmp_path / "model.nnmodelgolden", tmp_path / "model.npz"
+    path.write_bytes(counted(rounds[0] + rounds[1], np.int32(2).tobytes()))
+    run("nntr", "inspect", path, "--ini", ini, "--export", exported, check=True)
+    np.testing.assert_array_equal(np.load(exported)["1/input/input"], rounds[1][0])
+    nntr.assert_parity(exported, ini=ini)
+    nntr.assert_parity(path, exported, ini=ini)
+    other = dict(np.load(exported)) | {"1/input/input": rounds[0][0]}
+    assert nntr.verify(path, other, ini=ini).first.address == "1/input/input"
+
+    with pytest.raises(nntr.InputError, match="wrote 0 files"):
+        nntr.verify(
+            path,
+            ini=ini,
+            run=["sh", "-c", 'cp "$0" "$1"', "{golden}", tmp_path / "seen.nnmodelgolden", "{out}"],
+        )
+    seen = nntr.load(tmp_path / "seen.nnmodelgolden", ini)
+    np.testing.assert_array_equal(seen["1/input/input"], rounds[1][0])
+    assert np.isnan(seen["0/head/output"]).all() and np.isnan(seen["0/head/weight"]).all()
+
+
 def test_every_format_verifies(samples):
     assert len(samples) == 6
     for path, ini in samples:
@@ -131,7 +161,7 @@ def test_any_damage_gives_a_verdict_or_a_clean_error(samples, tmp_path_factory, 
     damaged = tmp_path_factory.mktemp("damaged") / path.name
     damaged.write_bytes(content)
     try:
-        assert nntr.verify(damaged, ini=ini).status in ("pass", "mismatch")
+        assert nntr.verify(damaged, ini=ini).status in ("pass", "mismatch", "inconclusive")
     except nntr.InputError as error:
         assert path.name in str(error) and "\n" not in str(error)
 

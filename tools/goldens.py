@@ -12,8 +12,8 @@ import numpy as np
 
 import nntr
 from nntr.atomic import replacing
-from nntr.parity.measure import distances, magnitudes
-from nntr.parity.tolerance import free_bound
+from nntr.parity.allowance import Policy
+from nntr.parity.distances import distances, magnitudes
 from nntr.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
@@ -46,9 +46,10 @@ def same_run(stored: Path, fresh: Path) -> bool:
         return False
     if not all(np.array_equal(old.initial[key], start) for key, start in new.initial.items()):
         return False
+    bound = Policy(new.graph).for_drift
     for iteration in range(new.iterations):
         theirs, ours = (list(trace.frame(iteration).values()) for trace in (old, new))
-        if not all(e <= free_bound(m) for e, m in zip(distances(theirs, ours), magnitudes(ours))):
+        if not all(e <= bound(m).size for e, m in zip(distances(theirs, ours), magnitudes(ours))):
             return False
     return True
 

@@ -1,74 +1,81 @@
-"""`--run`: start the user's program, without a shell, and open the trace that it writes."""
+"""`--run`: give the user's program a golden without its answers, and open what it writes."""
 
-import os
+import math
 import re
 import shlex
-import signal
-import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from nntr.candidates.base import Submission
+from nntr.candidates.process import run_process
 from nntr.errors import InputError, located, require
+from nntr.parity.results import Result
+from nntr.signals import cleaning_up_on_signals
 from nntr.trace.base import Trace
-from nntr.trace.files import PathLike, open_trace
+from nntr.trace.files import open_trace
+from nntr.trace.questions import write_questions
 
-STDERR_BYTES = 4000  # of its end, shown when the program fails
 
+class Program:
+    def __init__(self, command: str | Sequence[str], timeout: float, holds: Sequence[str]) -> None:
+        typed = isinstance(command, str)
+        with located("--run", ValueError, TypeError):
+            self.words = shlex.split(str(command)) if typed else list(map(str, command))
+            require(self._uses("out"), "the command must write its trace to {out}")
+            require(0 < timeout < 1e9, "the time limit must be above 0")
+        self.name = str(command) if typed else shlex.join(self.words)
+        self.timeout, self.holds = timeout, holds
 
-@contextmanager
-def program_trace(
-    golden: Trace, ini: PathLike, command: str | Sequence[str], timeout: float, holds: Sequence[str]
-) -> Iterator[Trace]:
-    with located("--run", ValueError):
-        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
-        require(any("{out}" in word for word in words), "the command must write its trace to {out}")
-        require(0 < timeout < 1e9, "the time limit must be above 0")
-    with TemporaryDirectory(prefix="nntr-", ignore_cleanup_errors=True) as folder:
-        out = Path(folder, "candidate")
-        values = {
-            "ini": os.path.abspath(ini),
-            "golden": os.path.abspath(golden.name),
-            "out": str(out),
-            "iterations": str(golden.iterations),
-        }
+    def _uses(self, placeholder: str) -> bool:
+        return any(f"{{{placeholder}}}" in word for word in self.words)
+
+    @contextmanager
+    def submit(self, golden: Trace) -> Iterator[Submission]:
+        with (
+            cleaning_up_on_signals(),
+            TemporaryDirectory(prefix="nntr-", ignore_cleanup_errors=True) as folder,
+        ):
+            with located(f"{golden.name}: --run {self.words[0]}"):
+                run_process(self._arguments(golden, Path(folder)), self.timeout)
+                trace = self._written(golden, Path(folder))
+                self._require_whole_run(golden, trace)
+            trace.name = self.name
+            yield Submission(trace, self._notes)
+
+    def _arguments(self, golden: Trace, folder: Path) -> list[str]:
+        values = {"out": str(folder / "candidate"), "iterations": str(golden.iterations)}
+        if self._uses("golden") or self._uses("ini"):
+            questions, ini = write_questions(golden, folder / "given")
+            values |= {"golden": str(questions), "ini": str(ini)}
         # One pass, after splitting: a file's name stays one argument, whatever it holds.
         placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
-        arguments = [placeholder.sub(lambda match: values[match[1]], word) for word in words]
-        with located(f"{golden.name}: --run {words[0]}"):
-            _run(arguments, Path(folder, "stderr"), timeout)
-            # numpy.savez adds .npz to the name, and a program may add a suffix of its own.
-            written = list(Path(folder).glob("candidate*"))
-            require(len(written) == 1, f"wrote {len(written)} files at {{out}}, not one")
-            try:
-                trace = open_trace(written[0], golden.graph, holds)
-            except InputError as error:  # the temporary path would mean nothing to the user
-                raise InputError(str(error).replace(str(written[0]), "{out}")) from error
-        trace.name = command if isinstance(command, str) else shlex.join(words)
-        yield trace
+        return [placeholder.sub(lambda match: values[match[1]], word) for word in self.words]
 
-
-def _run(arguments: list[str], log: Path, timeout: float) -> None:
-    with log.open("w+b") as stderr:
-        null = subprocess.DEVNULL
-        process = subprocess.Popen(
-            arguments, stdin=null, stdout=null, stderr=stderr, start_new_session=True
-        )
+    def _written(self, golden: Trace, folder: Path) -> Trace:
+        # numpy.savez adds .npz to the name, and a program may add a suffix of its own.
+        written = list(folder.glob("candidate*"))
+        require(len(written) == 1, f"wrote {len(written)} files at {{out}}, not one")
         try:
-            status = process.wait(timeout)
-            problem = f"exited with status {status}" if status else ""
-            if status < 0:
-                problem = f"was ended by a signal ({signal.strsignal(-status)})"
-        except subprocess.TimeoutExpired:
-            problem = f"was stopped after {timeout:g} s; raise --timeout if it needs longer"
-        finally:
-            if os.name == "posix":  # its children too
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.wait()
-        if problem:
-            stderr.seek(max(0, log.stat().st_size - STDERR_BYTES))
-            said = stderr.read().decode(errors="replace").strip()
-            raise InputError(f"{problem}; its stderr:\n{said}" if said else problem)
+            return open_trace(written[0], golden.graph, self.holds)
+        except InputError as error:  # the temporary path would mean nothing to the user
+            raise InputError(str(error).replace(str(written[0]), "{out}")) from error
+
+    def _require_whole_run(self, golden: Trace, trace: Trace) -> None:
+        """A program that only runs forward has just one iteration to give."""
+        kinds = {golden.graph.slots[key].kind for key in trace.held(0)}
+        trains = trace.iterations > 1 or bool(kinds - {"output", "loss"})
+        require(
+            not (self._uses("iterations") and trains and trace.iterations < golden.iterations),
+            f"stopped after {trace.iterations} of the {golden.iterations} iterations that it was "
+            "given; if that is meant, leave {iterations} out of the command",
+        )
+
+    def _notes(self, result: Result) -> list[str]:
+        if self._uses("golden") and result.first and math.isnan(result.first.got):
+            return [
+                "{golden} holds the initial/ tensors, and NaN in place of every answer. A port "
+                "that needs other tensors can read them from `nntr inspect GOLDEN --export FILE`."
+            ]
+        return []

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nntr.candidates.base import Submission
 from nntr.errors import NotApplicable, located, require, unknown
 from nntr.layers import LAYERS, Layer
 from nntr.layers.base import Derivatives, Forward, Weights
+from nntr.signals import cleaning_up_on_signals
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame, Trace, iteration_slots
 from nntr.trace.info import InfoTrace, write_frames
@@ -20,34 +22,47 @@ from nntr.train.training import Training
 from nntr.users_code import import_name, users_code
 
 
-@contextmanager
-def python_trace(golden: Trace, impl: str | Mapping[str, type]) -> Iterator[tuple[Trace, str]]:
-    """The trace, and a note on which layers were the user's."""
-    graph, name = golden.graph, impl if isinstance(impl, str) else "the Python layers"
-    with TemporaryDirectory(prefix="nntr-", ignore_cleanup_errors=True) as folder:
-        with located(f"--impl {name}"):
-            classes = _classes(impl)
-            theirs = {
-                node.name: _UserLayer(graph, node, classes[node.spec.type])
-                for node in graph.nodes
-                if node.spec.type in classes
-            }
+class PythonLayers(NamedTuple):
+    impl: str | Mapping[str, type]
+
+    @property
+    def name(self) -> str:
+        return self.impl if isinstance(self.impl, str) else "the Python layers"
+
+    @contextmanager
+    def submit(self, golden: Trace) -> Iterator[Submission]:
+        with located(f"--impl {self.name}"):
+            classes = _classes(self.impl)
+        theirs = {
+            node.name: _UserLayer(golden.graph, node, classes[node.spec.type])
+            for node in golden.graph.nodes
+            if node.spec.type in classes
+        }
         if not theirs:
             raise NotApplicable(f"{golden.name}: has no {' or '.join(classes)} layer")
-        with located(f"{golden.name}: --impl {name}"):
-            network = Network(graph, layers=theirs)
-            with np.errstate(all="ignore"):
-                network.propagate(golden.initial, golden.feeds(0), backward=False)
-            trains = all(layer.has_backward for layer in theirs.values())
-            slots = [s for s in iteration_slots(graph) if trains or s.kind in ("output", "loss")]
-            training = Training(graph, golden.initial, network)
-            frames = training.follow(golden) if trains else _infer(golden, network)
-            path = Path(folder, "candidate.info")
-            with path.open("wb") as file:
-                write_frames(file, slots, frames)
-        trace = InfoTrace(path, graph, slots)
-        trace.name = name
-        yield trace, f"Your code ran {', '.join(theirs)}; the other layers were ours."
+        with (
+            cleaning_up_on_signals(),
+            TemporaryDirectory(prefix="nntr-", ignore_cleanup_errors=True) as folder,
+        ):
+            with located(f"{golden.name}: --impl {self.name}"):
+                trace = _run(golden, theirs, Path(folder, "candidate.info"))
+            trace.name, trace.own_layers = self.name, set(theirs)
+            note = f"Your code ran {', '.join(theirs)}; the other layers were ours."
+            yield Submission(trace, lambda result: [note])
+
+
+def _run(golden: Trace, theirs: dict[str, "_UserLayer"], path: Path) -> Trace:
+    """Train, or only run forward if a layer has no backward pass."""
+    graph = golden.graph
+    network = Network(graph, layers=theirs)
+    with np.errstate(all="ignore"):
+        network.propagate(golden.initial, golden.feeds(0), backward=False)
+    trains = all(layer.has_backward for layer in theirs.values())
+    slots = [slot for slot in iteration_slots(graph) if trains or slot.kind in ("output", "loss")]
+    training = Training(graph, golden.initial, network)
+    with path.open("wb") as file:
+        write_frames(file, slots, training.follow(golden) if trains else _infer(golden, network))
+    return InfoTrace(path, graph, slots)
 
 
 def _infer(golden: Trace, network: Network) -> Iterator[Frame]:

@@ -82,6 +82,7 @@ class Fault:
     remembers: ClassVar[bool] = False  # does it carry anything from one iteration to the next?
     # A family of many spellings: listed after the others, and never the second of a pair.
     broad: ClassVar[bool] = False
+    may_be_meant: ClassVar[bool] = False  # an approximation, for which a tolerance is suggested
 
     def __init_subclass__(cls, id: str = "", stage: Stage = "forward") -> None:
         if id:

@@ -9,11 +9,11 @@ import numpy as np
 from nntr.faults.base import Fault, Stage
 from nntr.faults.catalogue import FAULTS
 from nntr.faults.injection import OPTIMIZER, Injection, injections
+from nntr.faults.rounding import tolerance_to_pass
 from nntr.faults.search import Search
 from nntr.faults.trial import Match, Trial, length
-from nntr.parity.judge import Verdict
-from nntr.parity.local import NodeCheck
-from nntr.parity.results import Cause, Finding
+from nntr.parity.results import Cause
+from nntr.parity.verdict import Verdict
 
 TIME_LIMIT = 60.0  # seconds of search per golden; the verdict never depends on it
 RECONSIDERED = 8  # how many of the latest explanations a later stage may narrow down
@@ -23,23 +23,24 @@ RECONSIDERED = 8  # how many of the latest explanations a later stage may narrow
 def diagnose(verdict: Verdict) -> None:
     """Fill in the causes of the verdict's findings."""
     result = verdict.result
-    diagnosis = _Diagnosis(verdict.check, result.findings)
-    for stage, layers, keys in _stages(verdict.check):
+    diagnosis = _Diagnosis(verdict)
+    for stage, layers, keys in _stages(verdict):
         diagnosis.explain(stage, layers, keys)
     diagnosis.publish()
     causes = (cause.id for finding in result.findings for cause in finding.causes)
     result.causes = list(dict.fromkeys(causes))
+    result.tolerance_to_pass = tolerance_to_pass(verdict)
     if time.monotonic() > diagnosis.deadline:
         result.notes.append(
             f"The search for causes stopped after {TIME_LIMIT:.0f} s; a smaller golden is quicker."
         )
 
 
-def _stages(check: NodeCheck) -> Iterator[tuple[Stage, list[str], list[str]]]:
+def _stages(verdict: Verdict) -> Iterator[tuple[Stage, list[str], list[str]]]:
     """The wrong stages in causal order: a layer's forward or backward pass, or the update."""
-    graph = check.graph
+    graph, measurements = verdict.evidence.graph, verdict.measurements
     grouped: dict[tuple[Stage, str], list[str]] = {}
-    for key in check.keys:
+    for key in measurements.keys:
         slot = graph.slots[key]
         if key in graph.trained:
             grouped.setdefault(("update", OPTIMIZER), []).append(key)
@@ -47,7 +48,7 @@ def _stages(check: NodeCheck) -> Iterator[tuple[Stage, list[str], list[str]]]:
             stage: Stage = "backward" if slot.kind in ("dx", "gradient") else "forward"
             grouped.setdefault((stage, slot.layer), []).append(key)
     for (stage, _), keys in grouped.items():
-        if layers := [graph.slots[key].layer for key in keys if key in check.mismatches]:
+        if layers := [graph.slots[key].layer for key in keys if key in measurements.mismatches]:
             yield stage, list(dict.fromkeys(layers)), keys
 
 
@@ -58,9 +59,10 @@ class _Explanation(NamedTuple):
 
 
 class _Diagnosis:
-    def __init__(self, check: NodeCheck, findings: list[Finding]) -> None:
-        self.check, self.deadline = check, time.monotonic() + TIME_LIMIT
-        self.findings = {finding.layer: finding for finding in findings}
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict, self.evidence = verdict, verdict.evidence
+        self.deadline = time.monotonic() + TIME_LIMIT
+        self.findings = {finding.layer: finding for finding in verdict.result.findings}
         self.explanations: list[_Explanation] = []
         self.mysteries: set[str] = set()  # layers whose forward pass nothing explains
         self.tried_own_training = self.trains_wrongly = False
@@ -70,7 +72,7 @@ class _Diagnosis:
     def explain(self, stage: Stage, layers: list[str], keys: list[str]) -> None:
         if time.monotonic() > self.deadline:
             return self._give_up(stage, layers, "")
-        trial = Trial(self.check, keys, own_training=self.trains_wrongly)
+        trial = Trial(self.verdict, keys, own_training=self.trains_wrongly)
         involved = {node.name for node in trial.scope.nodes}
         if involved & self.mysteries or not np.isfinite(trial.error).all():
             return self._give_up(stage, layers, "")
@@ -83,10 +85,10 @@ class _Diagnosis:
             return None
 
         search, matches = self._search(trial, stage, layers[0])
-        hidden_training = trial.first and self.check.evidence.at(trial.first).borrowed
+        hidden_training = trial.first and self.evidence.at(trial.first).borrowed
         if not matches and hidden_training and not self.tried_own_training:
             # Right at first and wrong later, with no weights shown: it may be training wrongly.
-            search, matches = self._search(Trial(self.check, keys, True), stage, layers[0])
+            search, matches = self._search(Trial(self.verdict, keys, True), stage, layers[0])
             self.tried_own_training, self.trains_wrongly = True, bool(matches)
         if not matches:
             return self._give_up(stage, layers, _evidence(trial, search))
@@ -116,9 +118,9 @@ class _Diagnosis:
         return None
 
     def _search(self, trial: Trial, stage: Stage, layer: str) -> tuple[Search, list[Match]]:
-        graph, scope = self.check.graph, trial.scope
+        graph, scope = self.evidence.graph, trial.scope
         stages = {stage} | ({"backward", "update"} if scope.updates else set())
-        held = self.check.evidence.at(trial.first).got
+        held = self.evidence.at(trial.first).got
         if scope.backward and any(n.weights and n.outputs[0] not in held for n in scope.nodes):
             stages.add("forward")  # no output was given that would have shown such a fault
         weights = (stage, *(graph.node(layer).weights.values() or [layer]))

@@ -9,10 +9,10 @@ from nntr.errors import require
 from nntr.faults.base import Fault
 from nntr.faults.catalogue import FAULTS
 from nntr.faults.injection import Injection, build, injections
+from nntr.parity.allowance import Policy
 from nntr.parity.evidence import Evidence
-from nntr.parity.judge import judge
-from nntr.parity.local import NodeCheck
-from nntr.parity.tolerance import STRICT
+from nntr.parity.nodes import measure_nodes
+from nntr.parity.verdict import judge
 from nntr.trace.base import MemoryTrace, Trace
 from nntr.train.training import Training
 
@@ -48,9 +48,9 @@ def usual_spellings(golden: Trace, fault: type[Fault]) -> Iterator[Injection]:
 
 @np.errstate(all="ignore")
 def catches(golden: Trace, injection: Injection) -> bool:
-    check = NodeCheck(Evidence(golden, mutant(golden, [injection])), STRICT)
-    check.run(stop_at_first=True)
-    return bool(check.mismatches)
+    evidence = Evidence(golden, mutant(golden, [injection]))
+    policy = Policy(golden.graph, format=golden.format)
+    return bool(measure_nodes(evidence, policy, stop_at_first=True).mismatches)
 
 
 def mutation_score(goldens: Iterable[Trace]) -> Score:

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nntr.faults.injection import Injection, build
+from nntr.parity.allowance import FAULT_MARGIN
 from nntr.parity.evidence import Scope
-from nntr.parity.local import NodeCheck
-from nntr.parity.measure import magnitudes
 from nntr.parity.replay import Replay
+from nntr.parity.verdict import Verdict
 from nntr.trace.base import Array, Frame
 from nntr.train.training import Training
 
-# A faulty layer rounds differently from the correct one, for which the allowance was measured.
-REPLAY_MARGIN = 4
 UNEXPLAINED_SHARE = 0.1  # of the error, at most, may remain
 LEAST_GAIN = 3  # what that share asks of a value that is only just wrong, on the safe side
 MIN_DIGITS = 5  # of agreement, summed over the wrong values, or a match could be chance
@@ -30,19 +28,15 @@ class Match(NamedTuple):
 class Trial:
     """`keys` are one stage of one layer. Their first wrong iteration screens each hypothesis."""
 
-    def __init__(self, check: NodeCheck, keys: list[str], own_training: bool = False) -> None:
-        self.check, self.evidence, self.graph = check, check.evidence, check.graph
-        self.keys, self.own_training = keys, own_training
-        columns = [check.columns[key] for key in keys]
-        wrong = check.wrong[:, columns].any(axis=1)
-        self.first = int(np.argmax(wrong))
-        moment = self.evidence.at(self.first)
-        self.scope = self.evidence.scope(keys, moment.got)
-        self.iterations = np.flatnonzero(check.checked[:, columns].any(axis=1)).tolist()
-        if check.stopped_at is not None:
-            self.iterations = [
-                i for i in self.iterations if i < check.stopped_at or i == self.first
-            ]
+    def __init__(self, verdict: Verdict, keys: list[str], own_training: bool = False) -> None:
+        _, self.evidence, self.policy, self.measurements = verdict
+        self.graph, self.keys, self.own_training = self.evidence.graph, keys, own_training
+        mismatches, stopped_at = self.measurements.mismatches, self.measurements.stopped_at
+        self.first = min(mismatches[key].iteration for key in keys if key in mismatches)
+        self.scope = self.evidence.scope(keys, self.evidence.at(self.first).got)
+        self.iterations = self.measurements.checked_at(keys)
+        if stopped_at is not None:
+            self.iterations = [i for i in self.iterations if i < stopped_at or i == self.first]
         if own_training:
             self.scope = Scope(tuple(self.graph.nodes), True, True)
         elif not self.first and self.evidence.at(self.iterations[-1]).borrowed:
@@ -55,14 +49,15 @@ class Trial:
         """The keys that the candidate holds, their values, and each value's allowance."""
         if iteration in self._targets:
             return self._targets[iteration]
-        check, got = self.check, self.evidence.at(iteration).got
-        keys = [key for key in self.keys if check.checked[iteration, check.columns[key]]]
+        measured, got = self.measurements.iterations[iteration], self.evidence.at(iteration).got
+        keys = [key for key in self.keys if key in measured]
         allowances = []
-        for key, size in zip(keys, magnitudes([got[key] for key in keys])):
-            slack, allowed = check.slack(key), check.allowed[iteration, check.columns[key]]
-            own = slack * np.abs(got[key]) if slack else check.rule.relative * size
-            allowance = REPLAY_MARGIN * np.maximum(allowed, own) + check.rule.underflow
-            allowances.append(np.broadcast_to(allowance, got[key].shape))
+        for key in keys:
+            allowance = self.policy.for_fault(key, got[key], measured[key].allowed)
+            if logarithms := measured[key].logarithms:
+                own = FAULT_MARGIN * logarithms.allowed_errors(got[key])
+                allowance = np.minimum(allowance, own)
+            allowances.append(allowance)
         values = np.concatenate([got[key] for key in keys], axis=None)
         target = keys, values, np.concatenate(allowances, axis=None)
         if iteration == self.first:
@@ -110,7 +105,7 @@ class Trial:
             errors = np.abs(np.divide(*self._misses(iteration, frame)))
             squares += length(errors) ** 2
             if iteration == self.first or not self.own_training:
-                worst = np.sort(errors[errors * REPLAY_MARGIN > 1])[-1000:]
+                worst = np.sort(errors[errors * FAULT_MARGIN > 1])[-1000:]
                 digits.append(np.log10(np.maximum(worst, LEAST_GAIN)))
         return np.sort(np.concatenate(digits))[::-1], squares
 

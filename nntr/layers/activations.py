@@ -21,6 +21,7 @@ class Activation(NamedTuple):
     apply: Callable[[Array, Array], Array]  # (x, out) -> out, which may be x itself
     slope: Slope
     needs_input: bool = False  # otherwise `slope` reads y alone, and x may be overwritten
+    curved: bool = True  # otherwise it is made of straight lines
 
     def __call__(self, x: Array) -> Array:
         return self.apply(x, np.empty_like(x))
@@ -68,6 +69,7 @@ def leaky_relu(negative_slope: float) -> Activation:
     return Activation(
         from_formula(lambda x: np.where(x > 0, x, negative_slope * x)),
         lambda x, y, out: np.where(y > 0, 1, negative_slope).astype(y.dtype),
+        curved=False,
     )
 
 
@@ -75,6 +77,7 @@ def hard_sigmoid(rise: float) -> Activation:
     return Activation(
         from_formula(lambda x: np.clip(rise * x + 0.5, 0, 1)),
         lambda x, y, out: ((y > 0) & (y < 1)) * y.dtype.type(rise),
+        curved=False,
     )
 
 
@@ -108,10 +111,12 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 ACTIVATIONS = {
-    "none": Activation(np.positive, lambda x, y, out: np.ones_like(y)),
+    "none": Activation(np.positive, lambda x, y, out: np.ones_like(y), curved=False),
     "sigmoid": sigmoid,
     "tanh": tanh,
-    "relu": Activation(lambda x, out: np.maximum(x, 0, out=out), lambda x, y, out: np.sign(y)),
+    "relu": Activation(
+        lambda x, out: np.maximum(x, 0, out=out), lambda x, y, out: np.sign(y), curved=False
+    ),
     "hard_sigmoid": hard_sigmoid(1 / 6),
     "hard_sigmoid_keras2": hard_sigmoid(0.2),
     "softplus": Activation(from_formula(softplus), lambda x, y, out: -np.expm1(-y)),

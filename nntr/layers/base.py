@@ -1,6 +1,7 @@
 """The interface of a layer, ours or a user's."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from nntr.layers.activations import ACTIVATIONS, Activation, leaky_relu
@@ -25,6 +26,11 @@ class Layer:
         weights that a forward pass rewrites (moving statistics, state) follow the outputs.
         """
         raise NotImplementedError
+
+    @cached_property
+    def activations(self) -> dict[str, Activation]:
+        """By INI key."""
+        return {key: self.activation(name) for key, name in self.spec.activations().items()}
 
     def activation(self, name: str) -> Activation:
         return leaky_relu(self.spec.negative_slope) if name == "leaky_relu" else ACTIVATIONS[name]

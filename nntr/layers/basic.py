@@ -78,7 +78,7 @@ class ActivationLayer(Layer):
         if self.spec.activation == "softmax":
             y = softmax(x)
             return [y], lambda dys: ([self.softmax_back(y, dys[0])], {})
-        function = self.activation(self.spec.activation)
+        function = self.activations["activation"]
         y = function(x)
         return [y], lambda dys: ([dys[0] * function.slope(x, y, None)], {})
 

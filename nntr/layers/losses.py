@@ -23,12 +23,9 @@ class Loss(Layer):
     def add_up(self, values: Array, squared: bool = False) -> Array:
         return np.asarray(np.vdot(values, values) if squared else values.sum())
 
-    def divisor(self, y: Array) -> float:
-        return y.size
-
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         y, t = inputs
-        scale = self.spec.loss_weight / self.divisor(y)
+        scale = self.spec.loss_weight / self.spec.divisor(y.shape)
         if mask is not None and not self.spec.mean_over_padding:
             scale *= mask.size / max(int(mask.sum()), 1)
         total, dy, factor = self.summed(y, t, None if mask is None else mask[:, None, :, None])
@@ -55,9 +52,6 @@ class ConstantDerivative(Loss):
 
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
         return np.zeros_like(y), np.ones_like(y)
-
-    def divisor(self, y: Array) -> float:
-        return 1
 
 
 class OnLogits(Loss):
@@ -87,14 +81,7 @@ class BinaryCrossentropy(Loss):
         return -t * np.log(p) - (1 - t) * np.log1p(-p), inside * ((1 - t) / (1 - p) - t / p)
 
 
-class ClassLoss(Loss):
-    """A loss with one value per row of classes."""
-
-    def divisor(self, y: Array) -> float:
-        return y.size // y.shape[3]
-
-
-class CrossSoftmax(ClassLoss, OnLogits):
+class CrossSoftmax(OnLogits):
     def probabilities(self, y: Array) -> Array:
         return softmax(y)
 
@@ -103,11 +90,8 @@ class CrossSoftmax(ClassLoss, OnLogits):
         # nntrainer and TensorFlow both take softmax - t, also for labels that do not sum to 1.
         return t * (np.log(_total(np.exp(shifted))) - shifted), softmax(y) - t
 
-    def divisor(self, y: Array) -> float:
-        return super().divisor(y) if self.spec.mean_over_steps else len(y)
 
-
-class CategoricalCrossentropy(ClassLoss):
+class CategoricalCrossentropy(Loss):
     """On probabilities, which Keras normalizes and then clips."""
 
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
@@ -115,7 +99,7 @@ class CategoricalCrossentropy(ClassLoss):
         return -t * np.log(p), (_total(inside * t) - inside * t / p) / _total(y)
 
 
-class SparseCategoricalCrossentropy(ClassLoss):
+class SparseCategoricalCrossentropy(Loss):
     """On probabilities, which Keras clips and then normalizes. The stored label is one-hot."""
 
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:

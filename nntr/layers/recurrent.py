@@ -35,11 +35,6 @@ class CellLayout(Layer):
 class Recurrent(CellLayout):
     def __init__(self, spec: Any) -> None:
         super().__init__(spec)
-        self.options = CellOptions(
-            self.activation(spec.hidden_state_activation),
-            self.activation(spec.recurrent_activation),
-            spec.reset_after,
-        )
         self.scratch: dict[str, Scratch] = defaultdict(Scratch)
         self.names = list(spec.cell_weights(1))
 
@@ -51,7 +46,12 @@ class Recurrent(CellLayout):
     def sweep(
         self, way: str, x: Array, w: CellWeights, initial: State | None, blends: list[Blend]
     ) -> Sweep:
-        cell = self.cell(x, w, self.options, blends, self.scratch[way])
+        options = CellOptions(
+            A=self.activations["hidden_state_activation"],
+            S=self.activations.get("recurrent_activation", sigmoid),
+            reset_after=self.spec.reset_after,
+        )
+        cell = self.cell(x, w, options, blends, self.scratch[way])
         cell.forward(initial)
 
         def back(dh: Array, d_final: State | None) -> tuple[Array, State, CellWeights]:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from nntr.parity.measure import gap
+from nntr.parity.distances import gap
 from nntr.parity.results import Check, Mismatch, Phase
 from nntr.spec.base import Layer
 from nntr.spec.graph import Graph, Slot
-from nntr.spec.recurrent import SRU, Sequence
 from nntr.trace.base import Array, address
 
 PHASES: dict[str, Phase] = {
@@ -29,7 +28,7 @@ def causal_order(graph: Graph) -> list[str]:
 
 
 def time_axis(spec: Layer, slot: Slot) -> int | None:
-    sequential = isinstance(spec, Sequence | SRU) or spec.mask_sources()
+    sequential = spec.loops_over_time or spec.mask_sources()
     if sequential and slot.kind in ("output", "dx") and slot.shape[spec.time_axis()] > 1:
         return spec.time_axis()
     return None
@@ -54,16 +53,20 @@ def describe(
     check: Check,
     iteration: int,
     key: str,
-    pair: tuple[Array, Array],
-    allowed: float,
+    *,
+    got: Array,
+    expected: Array,
+    allowed: Array | float,
+    term: str,
     slack: float = 0.0,
 ) -> Mismatch:
-    """`pair` is (got, expected)."""
-    slot, (got, expected) = graph.slots[key], pair
+    slot = graph.slots[key]
     spec = graph.node(slot.layer).spec
     errors = np.nan_to_num(gap(got.astype(np.float64), expected, slack), nan=np.inf, posinf=np.inf)
     wrong = np.asarray(~(errors <= allowed))
-    worst = np.unravel_index(np.argmax(errors), slot.shape)
+    worst = np.unravel_index(
+        np.argmax(errors / allowed if np.ndim(allowed) else errors), slot.shape
+    )
     axis, gates = time_axis(spec, slot), gate_names(spec, slot)
     # Tensors are reported as their users see them, without nntrainer's idle channel axis.
     shown = [
@@ -83,7 +86,8 @@ def describe(
         index=tuple(int(worst[n]) for n in shown),
         got=float(got[worst]),
         expected=float(expected[worst]),
-        allowed=allowed + slack * abs(float(expected[worst])),
+        allowed=float(np.broadcast_to(allowed, slot.shape)[worst] + slack * abs(expected[worst])),
+        allowed_by=term,
         steps=None if axis is None else np.flatnonzero(largest_along(wrong, axis)).tolist(),
         step_count=0 if axis is None else slot.shape[axis],
         gates=[g for g, bad in zip(gates, largest_by_gate(wrong, len(gates))) if bad]

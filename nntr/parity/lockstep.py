@@ -1,50 +1,45 @@
 """Lockstep: a whole run, never resynchronised, against the golden at every iteration."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
-from nntr.parity import tolerance as rules
-from nntr.parity.local import NodeCheck
+from nntr.parity.allowance import Allowance, Policy
+from nntr.parity.distances import distances, magnitudes
 from nntr.parity.locate import causal_order, describe
-from nntr.parity.measure import distances, magnitudes
-from nntr.parity.replay import Shake
+from nntr.parity.measurements import Measurements
+from nntr.parity.noise import Nudge
 from nntr.parity.results import Mismatch
 from nntr.trace.base import Frame, Trace
 from nntr.train.network import Network
 from nntr.train.training import Training
 
 
-def first_drift(golden: Trace, trace: Iterable[Frame], local: NodeCheck) -> Mismatch | None:
-    """The first tensor of `trace` that leaves the free-run bound around the golden.
-
-    Drift is what comes on top of the rounding that `local` has allowed within the tensor's node.
-    """
-    for iteration, frame in enumerate(trace):
-        expected = golden.frame(iteration)
-        for key, error, bound in _doubtful(local.keys, frame, expected, 1.0):
-            if not error <= (
-                allowed := bound + float(local.allowed[iteration, local.columns[key]])
-            ):
-                pair = frame[key], expected[key]
-                return describe(golden.graph, "lockstep", iteration, key, pair, allowed)
-    return None
-
-
-def _doubtful(
-    order: list[str], got: Frame, expected: Frame, share: float
-) -> Iterator[tuple[str, float, float]]:
-    """(key, error, bound) of each tensor past `share` of the bound's absolute term."""
-    keys = [key for key in order if key in got and key in expected]
-    errors = distances([got[key] for key in keys], [expected[key] for key in keys])
-    for key, error in zip(keys, errors):
-        if not error <= share * rules.FREE_ABSOLUTE:
-            yield key, error, share * rules.free_bound(magnitudes([expected[key]])[0])
-
-
 def numpy_run(golden: Trace) -> Iterator[Frame]:
     return Training(golden.graph, golden.initial).follow(golden)
+
+
+def first_drift(
+    golden: Trace, run: Iterable[Frame], policy: Policy, measurements: Measurements
+) -> Mismatch | None:
+    """The first tensor of `run` that drifts too far from the golden's."""
+    for iteration, (frame, measured) in enumerate(zip(run, measurements.iterations)):
+        expected = golden.frame(iteration)
+        for key, error, largest in _doubtful(measured, frame, expected, policy.for_drift):
+            allowed, term = policy.for_drift(largest, measured[key].allowed)
+            if not error <= allowed:
+                return describe(
+                    golden.graph,
+                    "lockstep",
+                    iteration,
+                    key,
+                    got=frame[key],
+                    expected=expected[key],
+                    allowed=allowed,
+                    term=term,
+                )
+    return None
 
 
 def is_stable(golden: Trace, last: int) -> bool:
@@ -52,22 +47,35 @@ def is_stable(golden: Trace, last: int) -> bool:
 
     They are compared with a float64 run, not with the trace, whose drift is the thing in question.
     """
-    graph, rule, order = golden.graph, rules.STRICT.rule, causal_order(golden.graph)
-    first = golden.weights_before(0)
+    graph, first = golden.graph, golden.weights_before(0)
+    policy, order = Policy(graph), causal_order(graph)
     exact, runs = Training(graph, first, Network(graph, np.float64)), []
-    for seed, amount in enumerate((rule.shake, rule.kink_shake)):
+    for seed, amount in enumerate((policy.precision.nudge, policy.precision.kink_nudge)):
         for way in (1, -1):
-            shake = Shake(seed, way * amount)
-            run = Training(graph, {key: shake(weight) for key, weight in first.items()})
+            nudge = Nudge(seed, way * amount)
+            run = Training(graph, {key: nudge(weight) for key, weight in first.items()})
             # Optimizers that round their constants differently take slightly different steps.
-            stretch = 1 + way * (amount + seed * rules.step_share(run.optimizer.spec) / 8)
+            stretch = 1 + way * (amount + seed * policy.step_rounding / 8)
             rate = run.optimizer.spec.learning_rate * stretch
             run.optimizer.spec = replace(run.optimizer.spec, learning_rate=rate)
             runs.append(run)
+    bound = policy.for_stable_drift
     for feeds in map(golden.feeds, range(last + 1)):
         expected = exact.step(feeds)
         for run in runs:
-            strays = _doubtful(order, run.step(feeds), expected, rules.ADMISSION_SHARE)
-            if not all(error <= bound for _, error, bound in strays):
+            strays = _doubtful(order, run.step(feeds), expected, bound)
+            if not all(error <= bound(largest).size for _, error, largest in strays):
                 return False
     return True
+
+
+def _doubtful(
+    order: Iterable[str], got: Frame, expected: Frame, bound: Callable[[float], Allowance]
+) -> Iterator[tuple[str, float, float]]:
+    """(key, error, largest value) of each tensor whose error is past the least that is allowed."""
+    keys = [key for key in order if key in got and key in expected]
+    errors = distances([got[key] for key in keys], [expected[key] for key in keys])
+    least = bound(0.0).size
+    for key, error in zip(keys, errors):
+        if not error <= least:
+            yield key, error, magnitudes([expected[key]])[0]

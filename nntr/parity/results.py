@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nntr.spec.base import Shape
+from nntr.trace.weakness import Weakness
 
 Phase = Literal["forward", "loss", "backward", "update"]
 Check = Literal["anchor", "node", "lockstep"]
@@ -29,6 +30,7 @@ class Mismatch(Struct, kw_only=True):
     got: float
     expected: float
     allowed: float
+    allowed_by: str  # the term of docs/tolerance.md that set the allowance
     steps: list[int] | None  # the wrong time steps, where the tensor has a time axis
     step_count: int
     gates: list[str] | None  # the wrong gates, where the tensor has gates
@@ -59,7 +61,17 @@ class Finding(Struct, kw_only=True):
     evidence: str = ""
 
 
+class Doubt(Struct, kw_only=True):
+    """Why a verdict is inconclusive."""
+
+    reason: Literal["noisy", "blind", "required"]
+    detail: str  # the phase, or what a port that ignores its input would write
+    layers: list[str] = field(default_factory=list)
+
+
 class Result(Struct, kw_only=True):
+    """True only if it is a pass."""
+
     golden: str
     candidate: str | None = None
     passed: bool = False
@@ -68,12 +80,23 @@ class Result(Struct, kw_only=True):
     causes: list[str] = field(default_factory=list)
     judged_against: Literal["numpy", "golden"] = "numpy"
     findings: list[Finding] = field(default_factory=list)
-    tolerance_to_pass: float | None = None
+    doubts: list[Doubt] = field(default_factory=list)
+    weaknesses: list[Weakness] = field(default_factory=list)  # what the golden cannot show
+    precision: str = "float32"
+    tolerance: float = 0.0
+    tolerance_to_pass: float | None = None  # only for an error that looks like rounding
     lockstep: Literal["passed", "failed", "not asserted", "not run"] = "not run"
-    iterations: int = 0
+    phases: list[Phase] = field(default_factory=list)  # those of which something was judged
+    iterations: int = 0  # of the candidate
+    judged_iterations: int = 0
+    golden_iterations: int = 0
     checked: int = 0  # tensors, over all iterations
     not_checked: list[str] = field(default_factory=list)
     too_noisy: list[str] = field(default_factory=list)
     inconclusive_layers: list[str] = field(default_factory=list)
     echo: bool = False
+    echoed: list[str] = field(default_factory=list)  # what equals the golden's to the last bit
     notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.passed

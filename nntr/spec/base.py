@@ -1,5 +1,6 @@
 """What every INI section and every layer has in common."""
 
+from math import prod
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -41,6 +42,8 @@ class Layer(Section, frozen=True, kw_only=True):
     shared_from: str = ""
 
     extra_derivatives: ClassVar[tuple[str, ...]] = ()  # stored after dx
+    loops_over_time: ClassVar[bool] = False  # then a failure is located by time step
+    reads_indices: ClassVar[bool] = False  # then the size of its input says nothing of rounding
 
     def input_counts(self) -> tuple[int, ...] | None:
         """The numbers of inputs that the layer takes; None for any."""
@@ -84,6 +87,22 @@ class Layer(Section, frozen=True, kw_only=True):
 
     def time_axis(self) -> int:
         return 2
+
+    def summed_terms(self, inputs: list[Shape], outputs: list[Shape]) -> int:
+        """How many terms a weight's gradient sums: the batch times the steps, or the pixels."""
+        return max(prod(x) // (x[1] if x[1] > 1 else x[3]) for x in (inputs[0], outputs[0]))
+
+    def cancelling_derivative(self, inputs: list[Shape]) -> float:
+        """If dx is a difference of two larger numbers, as p - t is: their size."""
+        return 0.0
+
+    def activations(self) -> dict[str, str]:
+        """The elementwise activations that the layer applies itself, by key."""
+        return {}
+
+    def probabilities(self) -> str:
+        """`sigmoid` or `softmax`, if the layer's last output is that function of its input."""
+        return ""
 
 
 class Weighted(Layer, frozen=True, kw_only=True):

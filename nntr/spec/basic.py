@@ -34,6 +34,7 @@ class FullyConnected(Weighted, frozen=True, kw_only=True):
 
 class Embedding(Weighted, frozen=True, kw_only=True):
     type = "embedding"
+    reads_indices = True
     in_dim: Count
     out_dim: Count
     mask_zero: bool = False
@@ -66,6 +67,12 @@ class Masking(Layer, frozen=True, kw_only=True):
 class Activation(Layer, frozen=True, kw_only=True):
     type = "activation"
     spelled = ("activation",)
+
+    def activations(self) -> dict[str, str]:
+        return {} if self.activation == "softmax" else {"activation": self.activation}
+
+    def probabilities(self) -> str:
+        return self.activation if self.activation in ("sigmoid", "softmax") else ""
 
 
 class Dropout(Layer, frozen=True, kw_only=True):

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from nntr import limits
 from nntr.errors import InputError, located, require, unknown
 from nntr.spec.base import Layer, Shape, Weighted, spell
+from nntr.spec.basic import Input
 from nntr.spec.ini_reader import read_ini
 from nntr.spec.losses import Loss, OnLogits
 from nntr.spec.model import Model
@@ -78,9 +79,23 @@ class Graph:
         self.inputs = self._inputs()
         self.weights = [slot.key for slot in self.slots.values() if slot.kind == "weight"]
         self.losses = [node for node in self.nodes if isinstance(node.spec, Loss)]
+        # The model's outputs that are a sigmoid or a softmax, with that function's name.
+        ends = {loss.inputs[0] for loss in self.losses}
+        self.probabilities = {
+            node.outputs[-1]: node.spec.probabilities()
+            for node in self.nodes
+            if node.spec.probabilities() and (node.outputs[-1] in ends or not any(node.consumers))
+        }
 
     def node(self, name: str) -> Node:
         return self._named[name.lower()]
+
+    def is_computed(self, key: str) -> bool:
+        """Does the tensor show a layer's arithmetic? A model input or a frozen weight does not."""
+        slot = self.slots[key]
+        if slot.kind == "weight":
+            return key in self.trained
+        return slot.kind == "dx" or not isinstance(self.node(slot.layer).spec, Input)
 
     def shapes(self, keys: list[str]) -> list[Shape]:
         return [self.slots[key].shape for key in keys]

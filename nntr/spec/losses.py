@@ -1,5 +1,7 @@
 """Loss layers. The graph gives each a second input, its label."""
 
+from math import prod
+
 from nntr.spec.base import Amount, Layer, Shape
 
 
@@ -15,6 +17,10 @@ class Loss(Layer, frozen=True, kw_only=True):
     def mask_sources(self) -> tuple[str, ...]:
         return self.mask_from
 
+    def divisor(self, y: Shape) -> int:
+        """What the sum of the loss's terms is divided by."""
+        return prod(y)
+
 
 class MSE(Loss, frozen=True, kw_only=True):
     type = "mse"
@@ -27,9 +33,22 @@ class MAE(Loss, frozen=True, kw_only=True):
 class ConstantDerivative(Loss, frozen=True, kw_only=True):
     type = "constant_derivative"
 
+    def divisor(self, y: Shape) -> int:
+        return 1
+
 
 class CrossEntropy(Loss, frozen=True, kw_only=True):
     """A loss whose derivative is a difference of two numbers of size one."""
+
+    def cancelling_derivative(self, inputs: list[Shape]) -> float:
+        return self.loss_weight / self.divisor(inputs[0])
+
+
+class OverClasses(CrossEntropy, frozen=True, kw_only=True):
+    """A cross-entropy with one value per row of classes."""
+
+    def divisor(self, y: Shape) -> int:
+        return prod(y[:3])
 
 
 class OnLogits(CrossEntropy, frozen=True, kw_only=True):
@@ -39,19 +58,28 @@ class OnLogits(CrossEntropy, frozen=True, kw_only=True):
 class CrossSigmoid(OnLogits, frozen=True, kw_only=True):
     type = "cross_sigmoid"
 
+    def probabilities(self) -> str:
+        return "sigmoid"
+
 
 class CrossSoftmax(OnLogits, frozen=True, kw_only=True):
     type = "cross_softmax"
     mean_over_steps: bool = False
+
+    def divisor(self, y: Shape) -> int:
+        return prod(y[:3]) if self.mean_over_steps else y[0]
+
+    def probabilities(self) -> str:
+        return "softmax"
 
 
 class BinaryCrossentropy(CrossEntropy, frozen=True, kw_only=True):
     type = "binary_crossentropy"
 
 
-class CategoricalCrossentropy(CrossEntropy, frozen=True, kw_only=True):
+class CategoricalCrossentropy(OverClasses, frozen=True, kw_only=True):
     type = "categorical_crossentropy"
 
 
-class SparseCategoricalCrossentropy(CrossEntropy, frozen=True, kw_only=True):
+class SparseCategoricalCrossentropy(OverClasses, frozen=True, kw_only=True):
     type = "sparse_categorical_crossentropy"

@@ -45,6 +45,10 @@ class Recurrent(Weighted, frozen=True, kw_only=True):
     def gates(self) -> tuple[str, ...]:
         return GATES[self.cell]
 
+    def activations(self) -> dict[str, str]:
+        keys = ("hidden_state_activation", "recurrent_activation")
+        return {key: getattr(self, key) for key in keys if key not in self.lacks}
+
     def states(self) -> str:
         return "hc" if self.cell == "lstm" else "h"
 
@@ -65,6 +69,7 @@ class Recurrent(Weighted, frozen=True, kw_only=True):
 class Sequence(Recurrent, frozen=True, kw_only=True):
     """Inputs: x, then optionally every state. Outputs: y, then optionally every state."""
 
+    loops_over_time = True
     return_sequences: bool = False
     bidirectional: bool = False
     merge_mode: Literal["concat", "sum", "mul", "ave", "none"] = "concat"
@@ -229,6 +234,7 @@ class SRU(Weighted, frozen=True, kw_only=True):
     """Deeplearning4j's `sru` over 1:D:T, or `sru_bi` over 1:T:D. Inputs: x[, c0]. Outputs: h, c."""
 
     type = "sru"
+    loops_over_time = True
     bidirectional: bool = False
     stored_mask: bool = False
 

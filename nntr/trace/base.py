@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from nntr.spec.graph import Graph, Slot
 
 Array = NDArray[Any]
 Frame = dict[str, Array]  # by slot key
+_FED = ("input", "label")
 INITIAL = -1  # the frame of inputs, labels and first weights
 
 
@@ -45,6 +47,8 @@ class Trace(Mapping[str, Array]):
     """A mapping from addresses, such as `0/gru/output`, to arrays."""
 
     format = "memory"
+    ini: Path | None = None  # of a trace that was opened as a golden
+    own_layers: set[str] | None = None  # those that the port computed, if we computed the others
 
     def __init__(self, name: str, graph: Graph, iterations: int) -> None:
         self.name, self.graph, self.iterations = name, graph, iterations
@@ -72,7 +76,12 @@ class Trace(Mapping[str, Array]):
 
     def feeds(self, iteration: int) -> Frame:
         """The inputs and labels of an iteration."""
-        return {key: self.initial[key] for key in self.graph.inputs + self.graph.labels}
+        feeds = {key: self.initial[key] for key in self.graph.inputs + self.graph.labels}
+        return feeds | {key: self[address(iteration, key)] for key in self.new_feeds(iteration)}
+
+    def new_feeds(self, iteration: int) -> list[str]:
+        """The inputs and labels of which the iteration has its own, and not the first."""
+        return [key for key in self.held(iteration) if self.graph.slots[key].kind in _FED]
 
     def __getitem__(self, name: str) -> Array:
         when, _, key = name.partition("/")

@@ -1,11 +1,13 @@
 """Open .npz and HDF5 files as plain named arrays: no code, no other file, no surprise size."""
 
+import lzma
 import zipfile
 import zlib
 from collections.abc import Callable
 from functools import partial
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ ZIP_MAGIC, HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 # What zipfile, NumPy and h5py raise on a damaged file.
 DAMAGED = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, RuntimeError, TypeError,
-    OverflowError, SyntaxError, SystemError,
+    OverflowError, SyntaxError, SystemError, lzma.LZMAError, TokenError,
 )  # fmt: skip
 
 
@@ -56,16 +58,14 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 
 def _npy(archive: zipfile.ZipFile, member: str) -> Stored:
-    from tokenize import TokenError
-
     formats = np.lib.format
-    with located(repr(member), TokenError, *DAMAGED), archive.open(member) as file:
+    with located(repr(member), *DAMAGED), archive.open(member) as file:
         first = formats.read_magic(file) == (1, 0)
         header = formats.read_array_header_1_0 if first else formats.read_array_header_2_0
         shape, _, dtype = header(file)
 
     def read() -> Array:
-        with archive.open(member) as file:
+        with located(repr(member), *DAMAGED), archive.open(member) as file:
             return formats.read_array(file, allow_pickle=False)
 
     return Stored(shape, dtype, read)

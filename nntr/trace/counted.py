@@ -97,7 +97,3 @@ class ModelTrace(_CountedTrace):
             self._read(iteration - 1, graph.weights)
             self._read(iteration, [loss.inputs[0] for loss in graph.losses])
         self._finish()
-
-    def feeds(self, iteration: int) -> Frame:
-        frame = self._frames[iteration or INITIAL]
-        return {key: frame[key] for key in self.graph.inputs + self.graph.labels}

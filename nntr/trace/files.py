@@ -14,27 +14,33 @@ from nntr.trace.base import INITIAL, Trace, address, initial_slots
 from nntr.trace.info import InfoTrace, matching_slots
 
 PathLike = str | os.PathLike[str]
+TraceSource = PathLike | Mapping[str, ArrayLike]
 GOLDEN_SUFFIXES = (".info", ".nnlayergolden", ".nnmodelgolden")
 _RECORDED_ITERATIONS = re.compile(r"Iterations: (\d{1,9})")
 
 
 def find_goldens(paths: Iterable[PathLike]) -> list[Path]:
-    found = []
+    """Each file once, however many names or links lead to it."""
+    found: dict[Path, Path] = {}
     for path in map(Path, paths):
         with located(path):
             path.stat()
-            inside = list(_goldens_under(path)) if path.is_dir() else [path]
+            inside = list(_goldens_under(path, set())) if path.is_dir() else [path]
             require(inside, f"holds no golden ({', '.join(GOLDEN_SUFFIXES)})")
-        found += inside
-    return list(dict.fromkeys(found))
+            for golden in inside:  # a link to a file has an INI of its own beside it
+                found.setdefault(golden.parent.resolve() / golden.name, golden)
+    return list(found.values())
 
 
-def _goldens_under(folder: Path) -> Iterable[Path]:
+def _goldens_under(folder: Path, visited: set[Path]) -> Iterable[Path]:
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
         if path.is_dir():
-            yield from _goldens_under(path)
+            yield from _goldens_under(path, visited)
         elif path.suffix.lower() in GOLDEN_SUFFIXES:
             yield path
 
@@ -60,6 +66,7 @@ def load(golden: PathLike, ini: PathLike | None = None) -> Trace:
         require(path.suffix.lower() != ".ini", "is a model description; name the trace beside it")
     ini = Path(ini) if ini else ini_beside(path)
     trace = open_trace(path, read_graph(ini))
+    trace.ini = ini
     with located(path):
         held = set(trace.held(INITIAL))
         for slot in initial_slots(trace.graph):
@@ -74,14 +81,14 @@ def load(golden: PathLike, ini: PathLike | None = None) -> Trace:
     return trace
 
 
-def open_trace(
-    source: PathLike | Mapping[str, ArrayLike], graph: Graph, holds: Sequence[str] = ()
-) -> Trace:
+def open_trace(source: TraceSource, graph: Graph, holds: Sequence[str] = ()) -> Trace:
     if isinstance(source, Mapping):
         from nntr.trace.named import NamedTrace, in_memory
 
         with located("the candidate"):
             return NamedTrace("the candidate", graph, in_memory(source))
+    is_path = isinstance(source, str | os.PathLike)
+    require(is_path, f"the candidate is a {type(source).__name__}, not a file or a dict of arrays")
     path = Path(source)
     suffix = path.suffix.lower()
     with located(path, *containers.DAMAGED):

@@ -79,6 +79,9 @@ class InfoTrace(Trace):
     def held(self, iteration: int) -> list[str]:
         return list(self._locate(iteration)[0].starts)
 
+    def new_feeds(self, iteration: int) -> list[str]:
+        return []
+
     def offset(self, iteration: int, key: str) -> int:
         block, base = self._locate(iteration)
         return 4 * (base + block.starts[key])

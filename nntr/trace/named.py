@@ -1,5 +1,6 @@
 """Traces as named arrays: .npz, .h5, or a Python mapping. Any subset of the tensors will do."""
 
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nntr import limits
-from nntr.atomic import replacing
+from nntr.atomic import replacing, require_replaceable
 from nntr.errors import InputError, located, require, unknown
 from nntr.spec.base import Shape
 from nntr.spec.graph import Graph, Slot
@@ -19,11 +20,11 @@ from nntr.trace.base import (
     address,
     candidate_slots,
     initial_slots,
-    iteration_slots,
 )
-from nntr.trace.containers import DAMAGED, Stored
+from nntr.trace.containers import DAMAGED, Stored, named_arrays
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
+_ADDRESS = re.compile(r"(initial|\d+)/.+/[^/]+")
 
 
 class NamedTrace(Trace):
@@ -32,6 +33,8 @@ class NamedTrace(Trace):
     def __init__(self, name: str, graph: Graph, arrays: Mapping[str, Stored]) -> None:
         initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
         later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
+        # nntrainer's model goldens have a new batch in each iteration.
+        later |= {key.lower(): graph.slots[key] for key in graph.inputs + graph.labels}
         self._arrays: dict[int, dict[str, Stored]] = {}
         for given, array in arrays.items():
             when, _, key = given.lower().strip("/").partition("/")
@@ -75,26 +78,40 @@ def in_memory(arrays: Mapping[str, ArrayLike]) -> dict[str, Stored]:
     return stored
 
 
-def export(trace: Trace, path: Path) -> None:
+def export(trace: Trace, path: Path, force: bool = False) -> None:
     """Write every tensor under the name that a candidate gives it."""
-    suffix = path.suffix.lower()
-    require(suffix in (".npz", *HDF5_SUFFIXES), f"{path}: the name must end in .npz or .h5")
-    known = {slot.key for slot in iteration_slots(trace.graph)}
+    suffixes = (".npz", *HDF5_SUFFIXES)
+    require(path.suffix.lower() in suffixes, f"{path}: the name must end in .npz or .h5")
+    if not force:
+        require_replaceable(path, "an earlier export", _is_export)
+    with replacing(path) as [draft]:
+        write_named(trace, draft)
+
+
+def _is_export(path: Path) -> bool:
+    try:
+        names = list(named_arrays(path))
+    except DAMAGED:
+        return False
+    has_input = any(name.startswith("initial/") and name.endswith("/input") for name in names)
+    return has_input and all(map(_ADDRESS.fullmatch, names))
+
+
+def write_named(trace: Trace, path: Path) -> None:
     arrays = (
         (address(iteration, key), array)
         for iteration in range(INITIAL, trace.iterations)
         for key, array in trace.frame(iteration).items()
-        if iteration == INITIAL or key in known
+        if key not in trace.graph.unstored
     )
-    with replacing(path) as [draft]:
-        if suffix == ".npz":
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, array in arrays:
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
-        else:
-            import h5py
+    if path.suffix.lower() in HDF5_SUFFIXES:
+        import h5py
 
-            with h5py.File(draft, "w") as file:
-                for name, array in arrays:
-                    file[name] = array
+        with h5py.File(path, "w") as file:
+            for name, array in arrays:
+                file[name] = array
+    else:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)

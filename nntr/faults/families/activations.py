@@ -191,7 +191,7 @@ class ActivationApproximated(Altered, id="activation-approximated"):
     Needs: tanh or a sigmoid.
     """
 
-    broad = True
+    broad = may_be_meant = True
 
     @classmethod
     def variants(cls, site: Site) -> Variants:

@@ -41,3 +41,17 @@ def _largest_of_one(function: Callable[..., Array], arrays: tuple[Array, ...]) -
     rows = max(1, CHUNK * len(arrays[0]) // size)
     cuts = [slice(start, start + rows) for start in range(0, len(arrays[0]), rows)]
     return float(np.max([function(*(array[cut] for array in arrays)).max() for cut in cuts]))
+
+
+def most_repeats(tensor: Array, resolution: float) -> int:
+    """How often one feature has the same non-zero magnitude, to a relative `resolution`.
+
+    The features of an (N, C, H, W) tensor are its channels or, with one channel, its last axis.
+    """
+    axis = 1 if tensor.shape[1] > 1 else 3
+    most = 0
+    for feature in np.abs(np.moveaxis(tensor, axis, 0)):
+        values = np.sort(feature[feature > 0])
+        alike = np.searchsorted(values, values * (1 + resolution), "right") - np.arange(values.size)
+        most = max(most, int(alike.max(initial=0)))
+    return most

@@ -1,0 +1,20 @@
+"""What every way of handing in a port has in common."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from nntr.parity.results import Result
+from nntr.trace.base import Trace
+
+
+class Submission(NamedTuple):
+    """A candidate's answer to one golden."""
+
+    trace: Trace
+    notes: Callable[[Result], list[str]] = lambda result: []  # to add to the report
+
+
+class Candidate(Protocol):
+    def submit(self, golden: Trace) -> AbstractContextManager[Submission]:
+        """The trace is readable until the context ends."""

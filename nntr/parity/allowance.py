@@ -1,0 +1,257 @@
+"""How far a tensor may be from its reference, and why. docs/tolerance.md gives the reasons."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from nntr.errors import require, unknown
+from nntr.parity.distances import magnitudes, most_repeats
+from nntr.parity.noise import Strays
+from nntr.parity.replay import Reference
+from nntr.spec.graph import Graph, Node, Slot
+from nntr.spec.model import Adam, RMSprop
+from nntr.trace.base import Array
+
+EPS = 2.0**-23
+HALF_EPS = 2.0**-10  # of float16
+
+
+class Precision(NamedTuple):
+    relative: float  # of the tensor's largest value
+    floor: float  # of the values that the tensor was computed from
+    storage: float  # of each updated weight: the rounding of the stored value
+    nudge: float  # how far a noisy replay moves each weight and derivative, relatively
+    kink_nudge: float  # how far a replay that looks for kinks does
+    underflow: float  # absolute
+    too_noisy: float  # an allowance above this share of the largest value judges nothing
+
+
+PRECISIONS = {
+    "float32": Precision(
+        relative=32 * EPS,
+        floor=4 * EPS,
+        storage=2 * EPS,
+        nudge=4 * EPS,
+        kink_nudge=32 * EPS,
+        underflow=2.0**-126,
+        too_noisy=0.01,
+    ),
+    "float16": Precision(
+        relative=4 * HALF_EPS,
+        floor=HALF_EPS / 2,
+        storage=HALF_EPS,
+        nudge=HALF_EPS / 2,
+        kink_nudge=4 * HALF_EPS,
+        underflow=2.0**-22,
+        too_noisy=0.1,
+    ),
+}
+LONG_SUM = 64  # terms; a shorter sum loses no more than the relative term allows
+NOISE_FACTOR = 10  # times the largest error of a noisy replay
+KINK_FACTOR = 2  # times the jump at a kink
+STEP_MEMORY = 0.9  # a step that momentum cancels still carries the rounding of the ones before
+DRIFT_RELATIVE, DRIFT_ABSOLUTE = 1e-4, 1e-5  # of a free run
+STABLE_SHARE = 0.25  # of that, which honest runs must keep to before it binds a port
+FAULT_MARGIN = 4  # a faulty layer rounds otherwise than the correct one, which was measured
+# Formats with a bound of their own: (share of max(1, largest value), absolute).
+FORMAT_BOUNDS = {
+    "nnlayergolden": (1e-5, 0.0),
+    "nnlayergolden16": (5e-3, 0.0),
+    "nnmodelgolden": (0.0, 1e-6),
+}
+
+Term = Literal[
+    "exact", "relative", "long sum", "equal terms", "floor", "noise", "kink", "step", "storage",
+    "underflow", "format", "tolerance", "drift",
+]  # fmt: skip
+
+
+class Allowance(NamedTuple):
+    """The largest error that passes, and the term of the rule that set it."""
+
+    size: float
+    term: Term
+
+
+class Tolerance(Struct, frozen=True):
+    """What the user says of a port that is less exact on purpose."""
+
+    precision: str = "float32"
+    share: float = 0.0  # of the tensor's largest value, or of an update's largest step
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise unknown("precision", self.precision, PRECISIONS)
+        require(0 <= self.share < math.inf, "the tolerance must be a finite number, 0 or more")
+
+
+STRICT = Tolerance()
+
+
+class Policy:
+    """Decides every allowance for one model, tolerance and format of candidate."""
+
+    def __init__(self, graph: Graph, tolerance: Tolerance = STRICT, format: str = "info") -> None:
+        self.graph, self.tolerance, self.strict = graph, tolerance, tolerance == STRICT
+        self.precision = PRECISIONS[tolerance.precision]
+        self.format_bound = FORMAT_BOUNDS.get(format)
+        self.step_rounding = _step_rounding(graph)
+        self._sum_shares: dict[str, float] = {}
+
+    # One tensor against its node's float64 replay.
+
+    def for_rounding(self, key: str, reference: Reference) -> Allowance:
+        """The terms that cost nothing to work out. They suffice for most tensors."""
+        precision, scale = self.precision, reference.scales[key]
+        if key not in reference.computed:  # a weight that nothing trains
+            return Allowance(precision.storage * scale, "storage") if not self.strict else _EXACT
+        if self.format_bound:
+            share, absolute = self.format_bound
+            return Allowance(share * max(1, reference.sizes[key]) + absolute, "format")
+        if key in self.graph.trained:
+            share = precision.relative + self.step_rounding
+            return Allowance(share * scale + precision.underflow, "step")
+        slot = self.graph.slots[key]
+        terms: list[tuple[float, Term]] = [
+            (precision.relative * scale, "relative"),
+            (self._sum_share(slot) * scale, "long sum"),
+            (precision.floor * self._ingredients(slot, reference), "floor"),
+            (precision.underflow, "underflow"),
+        ]
+        return Allowance(*max(terms))
+
+    def measured_terms(self, key: str, reference: Reference, strays: Strays) -> Iterator[Allowance]:
+        """The terms that must be measured, cheapest first. Stop at the one that suffices."""
+        if self.format_bound or key not in reference.computed:
+            return
+        slot = self.graph.slots[key]
+        if slot.kind == "gradient" and self._summed_terms(slot) >= LONG_SUM:
+            largest = max(reference.scales[key], strays.largest_partial_sum())
+            yield Allowance(self._sum_share(slot) * largest, "long sum")
+            yield Allowance(EPS / 2 * self._equal_terms(slot, reference) * largest, "equal terms")
+        yield from self.noise_terms(strays)
+
+    def noise_terms(self, strays: Strays) -> Iterator[Allowance]:
+        for error in strays.by_rounding(self.precision.nudge):
+            yield Allowance(NOISE_FACTOR * error, "noise")
+        for jump in strays.at_kinks(self.precision.kink_nudge):
+            yield Allowance(KINK_FACTOR * jump, "kink")
+
+    def as_asked(self, scale: float) -> Allowance:
+        return Allowance(self.tolerance.share * scale, "tolerance")
+
+    def slack(self, key: str) -> float:
+        """What each value may be off besides, as a share of itself."""
+        return self.precision.storage if key in self.graph.trained else 0.0
+
+    def recent_step(self, before: float, latest: float) -> float:
+        """The size of step against which a weight's update is judged."""
+        return max(latest, STEP_MEMORY * before)
+
+    def is_too_noisy(self, error: float, scale: float) -> bool:
+        """Is an error of this size too large to put down to rounding with a clear conscience?"""
+        return error > self.precision.too_noisy * scale
+
+    def judges_nothing(self, key: str, rounding: Allowance, reference: Reference) -> bool:
+        """A step may be lost in the rounding of a large weight, and still show in a small one."""
+        slack, scale = self.slack(key), reference.scales[key]
+        if not self.is_too_noisy(rounding.size + slack * reference.sizes[key], scale):
+            return False
+        if key not in reference.steps:
+            return True
+        allowed = rounding.size + slack * np.abs(reference.tensors[key])
+        return bool(np.all(allowed > self.precision.too_noisy * np.abs(reference.steps[key])))
+
+    # Probabilities, each against its own size.
+
+    def judges_logarithms(self, key: str) -> bool:
+        return key in self.graph.probabilities and self.strict and not self.format_bound
+
+    def for_logarithms(self, smallest: float) -> Allowance:
+        """A probability's relative error is its logit's absolute error."""
+        return Allowance(self.precision.relative * max(1, -math.log(smallest)), "relative")
+
+    # The other checks.
+
+    def for_anchor(self) -> tuple[Allowance, float]:
+        """For the inputs and first weights, with each value's slack."""
+        rounds = self.tolerance.precision != "float32"
+        return Allowance(self.precision.underflow, "underflow"), self.precision.storage * rounds
+
+    def for_drift(self, largest: float, in_node: float = 0.0) -> Allowance:
+        """For a free run, on top of the rounding that was allowed within the tensor's node."""
+        return Allowance(DRIFT_RELATIVE * largest + DRIFT_ABSOLUTE + in_node, "drift")
+
+    def for_stable_drift(self, largest: float) -> Allowance:
+        return Allowance(STABLE_SHARE * self.for_drift(largest).size, "drift")
+
+    def for_fault(self, key: str, got: Array, allowed: float) -> Array:
+        """How close to each of the candidate's values a replayed fault must come."""
+        slack = self.slack(key)
+        own = slack * np.abs(got) if slack else self.precision.relative * magnitudes([got])[0]
+        allowance = FAULT_MARGIN * np.maximum(allowed, own) + self.precision.underflow
+        return np.broadcast_to(allowance, got.shape)
+
+    # What the terms are made of.
+
+    def _sum_share(self, slot: Slot) -> float:
+        """A plain float32 loop over n values loses √n·eps of their sum."""
+        if slot.key not in self._sum_shares:
+            self._sum_shares[slot.key] = EPS * math.sqrt(self._summed_terms(slot))
+        return self._sum_shares[slot.key]
+
+    def _summed_terms(self, slot: Slot) -> int:
+        graph, node = self.graph, self.graph.node(slot.layer)
+        if slot.kind == "gradient":
+            return node.spec.summed_terms(graph.shapes(node.inputs), graph.shapes(node.outputs))
+        if slot.key == node.penalty:
+            return sum(graph.slots[key].size for key in node.weights.values())
+        return 0
+
+    def _equal_terms(self, slot: Slot, reference: Reference) -> int:
+        """Equal terms all round the same way, so a sum of n of them loses n·eps, not √n·eps."""
+        node, resolution = self.graph.node(slot.layer), EPS * self._summed_terms(slot)
+        factors = [dx for dx in _incoming(node) if dx in reference.tensors]
+        repeats = max(
+            (most_repeats(reference.tensors[dx], resolution) for dx in factors), default=0
+        )
+        if len(slot.shape) > 1:  # a matrix's terms are x·dy, and a bias's are dy alone
+            return min(repeats, most_repeats(reference.tensors[node.inputs[0]], resolution))
+        return repeats
+
+    def _ingredients(self, slot: Slot, reference: Reference) -> float:
+        """The size of the values that cancel when this tensor comes out small."""
+        node, sizes = self.graph.node(slot.layer), reference.sizes
+        if slot.kind == "loss":
+            cancels = node.spec.cancelling_derivative(self.graph.shapes(node.inputs))
+            return max(1, sizes[node.inputs[0]]) if cancels else 0
+        if slot.kind not in ("gradient", "dx"):
+            return 1
+        dy = max((self._derivative_size(dx, reference) for dx in _incoming(node)), default=0)
+        if node.weights and not node.spec.reads_indices:
+            return dy * max(1, *(sizes[key] for key in node.inputs))
+        return dy
+
+    def _derivative_size(self, dx: str, reference: Reference) -> float:
+        maker = self.graph.node(self.graph.slots[dx].layer)
+        cancelling = maker.spec.cancelling_derivative(self.graph.shapes(maker.inputs))
+        return max(reference.sizes[dx], cancelling)
+
+
+_EXACT = Allowance(0.0, "exact")
+
+
+def _incoming(node: Node) -> list[str]:
+    """The derivatives that the node's backward pass reads."""
+    return [dx for consumers in node.consumers for dx in consumers]
+
+
+def _step_rounding(graph: Graph) -> float:
+    """What rounding a decay to float32 does to 1 - decay, and so to the step."""
+    optimizer = graph.model.optimizer
+    if isinstance(optimizer, Adam):
+        return EPS / (1 - max(optimizer.beta1, optimizer.beta2))
+    return EPS / (1 - optimizer.rho) if isinstance(optimizer, RMSprop) else 0.0

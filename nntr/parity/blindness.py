@@ -1,0 +1,90 @@
+"""Tensors prove nothing if a port that ignores its input would have passed with them too."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nntr.parity.allowance import Policy
+from nntr.parity.distances import distances, gap
+from nntr.parity.evidence import Evidence
+from nntr.parity.measurements import Measurements
+from nntr.spec.graph import Slot
+from nntr.trace.base import Array
+from nntr.train.network import Network
+from nntr.train.training import Training
+
+
+class Passed(NamedTuple):
+    """A tensor that passed, and how far from it another's values might be and pass too."""
+
+    iteration: int
+    slot: Slot
+    got: Array
+    margin: Array | float
+
+
+def blind_port(evidence: Evidence, policy: Policy, measurements: Measurements) -> str:
+    """What such a port would write, or nothing if it would fail."""
+
+    def passed() -> Iterator[Passed]:
+        return _passed(evidence, policy, measurements)
+
+    if not any(passed()):
+        return "only 0 and 1 for its probabilities"
+    if all(_zeros_pass(evidence, policy, tensor) for tensor in passed()):
+        return "zeros"
+    if evidence.graph.model.settings.batch_size > 1 and _one_row_passes(evidence, passed()):
+        return "the same for every row of the batch"
+    return ""
+
+
+def _passed(evidence: Evidence, policy: Policy, measurements: Measurements) -> Iterator[Passed]:
+    graph, own = evidence.graph, evidence.candidate.own_layers
+    for iteration, measured in enumerate(measurements.iterations):
+        for key, measurement in measured.items():
+            if not graph.is_computed(key) or (own and graph.slots[key].layer not in own):
+                continue
+            got = evidence.at(iteration).got[key]
+            # A format's fixed bound is far wider than its values' rounding.
+            allowed = measurement.error if policy.format_bound else measurement.allowed_errors(got)
+            # Probabilities that are all within rounding of 0 or 1 say nothing of their logits.
+            if key in graph.probabilities and np.all(allowed >= np.minimum(got, 1 - got)):
+                continue
+            margin = allowed + np.minimum(allowed, measurement.error)
+            yield Passed(iteration, graph.slots[key], got, margin)
+
+
+def _zeros_pass(evidence: Evidence, policy: Policy, tensor: Passed) -> bool:
+    """For a weight, it is the step that would be zero."""
+    key = tensor.slot.key
+    nothing = evidence.at(tensor.iteration).weights.get(key, np.float32(0))
+    return bool(np.all(gap(tensor.got, np.asarray(nothing), policy.slack(key)) <= tensor.margin))
+
+
+def _one_row_passes(evidence: Evidence, tensors: Iterator[Passed]) -> bool:
+    rows = np.ones(evidence.graph.model.settings.batch_size, bool)  # those that could stand for all
+    summed: dict[int, dict[str, float]] = {}  # the margins of the tensors that have no rows
+    for iteration, slot, got, margin in tensors:
+        if slot.kind in ("output", "dx"):
+            lowest, highest = (got - margin).max(axis=0), (got + margin).min(axis=0)
+            rows &= ((lowest <= got) & (got <= highest)).reshape(len(rows), -1).all(axis=1)
+            if not rows.any():
+                return False
+        else:
+            summed.setdefault(iteration, {})[slot.key] = float(np.max(margin))
+    return _sums_agree(evidence, int(np.argmax(rows)), summed)
+
+
+def _sums_agree(evidence: Evidence, row: int, margins: dict[int, dict[str, float]]) -> bool:
+    """Train on the real input, and on one row of it repeated: do losses and gradients differ?"""
+    golden, graph = evidence.golden, evidence.graph
+    seeing, blind = (Training(graph, golden.initial, Network(graph, np.float64)) for _ in range(2))
+    for iteration in range(max(margins, default=-1) + 1):
+        feeds = golden.feeds(iteration)
+        repeated = {key: np.broadcast_to(feeds[key][row], feeds[key].shape) for key in graph.inputs}
+        real, other = seeing.step(feeds), blind.step(feeds | repeated)
+        for key, margin in margins.get(iteration, {}).items():
+            if distances([real[key]], [other[key]])[0] > margin:
+                return False
+    return True

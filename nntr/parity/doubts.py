@@ -1,0 +1,93 @@
+"""Why a candidate with no wrong tensor may still not have passed."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nntr.parity.allowance import Policy
+from nntr.parity.blindness import blind_port
+from nntr.parity.distances import magnitudes
+from nntr.parity.evidence import Evidence
+from nntr.parity.locate import PHASES
+from nntr.parity.measurements import Measurement, Measurements
+from nntr.parity.results import Doubt, Phase
+from nntr.spec.graph import Graph, Node
+from nntr.train.network import Network
+
+VANISHES = 1e-6  # float64 leaves this share of float32's rounding, at most, of a true zero
+
+
+def doubts(
+    evidence: Evidence, policy: Policy, measurements: Measurements, required: Sequence[str]
+) -> list[Doubt]:
+    found = [] if policy.format_bound else list(_noisy_phases(evidence, policy, measurements))
+    if not found and (written := blind_port(evidence, policy, measurements)):
+        found.append(Doubt(reason="blind", detail=written))
+    given = {key for measured in measurements.iterations for key in measured}
+    for phase in dict.fromkeys(required):
+        graph = evidence.graph
+        if lacking := [node.name for node in graph.nodes if _lacks(graph, node, phase, given)]:
+            found.append(Doubt(reason="required", detail=phase, layers=lacking))
+    return found
+
+
+def _noisy_phases(
+    evidence: Evidence, policy: Policy, measurements: Measurements
+) -> Iterator[Doubt]:
+    """A layer's phase is undecided if all of it is noisy, or if noise excused a gross error."""
+    graph = evidence.graph
+    noisy: dict[str, None] = {}
+    clear: set[str] = set()
+    gross: set[str] = set()
+    for iteration, measured in enumerate(measurements.iterations):
+        for key, measurement in measured.items():
+            if not measurement.noisy:
+                if measurement.scale:
+                    clear.add(key)
+                continue
+            noisy[key] = None
+            if key not in gross and _hides_gross_error(
+                evidence, policy, iteration, key, measurement
+            ):
+                gross.add(key)
+
+    def place(key: str) -> tuple[Phase, str]:
+        return PHASES[graph.slots[key].kind], graph.slots[key].layer
+
+    decided = {place(key) for key in clear if graph.is_computed(key)} - set(map(place, gross))
+    undecided: dict[Phase, dict[str, None]] = {}
+    for phase, layer in map(place, filter(graph.is_computed, noisy)):
+        if (phase, layer) not in decided:
+            undecided.setdefault(phase, {})[layer] = None
+    for phase, layers in undecided.items():
+        yield Doubt(reason="noisy", detail=phase, layers=list(layers))
+
+
+def _hides_gross_error(
+    evidence: Evidence, policy: Policy, iteration: int, key: str, measurement: Measurement
+) -> bool:
+    """Unless the tensor is mathematically zero, as a bias's gradient ahead of a batch norm is."""
+    error, graph = measurement.error, evidence.graph
+    asked_for = error <= policy.as_asked(measurement.scale).size
+    if asked_for or not policy.is_too_noisy(error, measurement.size):
+        return False
+    if key in graph.trained:
+        return True
+    weights, feeds = evidence.at(iteration).weights, evidence.golden.feeds(iteration)
+    exact = Network(graph, np.float64).propagate(weights, feeds)[key]
+    return magnitudes([exact])[0] > VANISHES * measurement.allowed
+
+
+def _lacks(graph: Graph, node: Node, phase: str, given: set[str]) -> bool:
+    """Does the candidate leave out this layer's part of the phase?"""
+    if node in graph.losses or not graph.is_computed(node.outputs[0]):
+        return False
+    if phase == "forward":
+        # The probabilities stand for the logits behind them.
+        after = [loss.outputs[1:] for loss in graph.losses if loss.inputs[0] in node.outputs]
+        return all(given.isdisjoint(keys) for keys in (node.outputs, *after))
+    if phase == "update":
+        return any(node.weights[name] not in given for name in node.gradients)
+    if node.gradients:
+        return not given.issuperset(node.gradients.values())
+    return given.isdisjoint(node.derivatives)

@@ -1,0 +1,86 @@
+"""What the node-by-node check measured, as plain data."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+
+import numpy as np
+from msgspec import Struct, field
+
+from nntr.parity.allowance import Term
+from nntr.parity.probabilities import own_sizes
+from nntr.parity.results import Mismatch
+from nntr.trace.base import Array, Frame
+
+
+class Logarithms(Struct, gc=False):
+    """A tensor of probabilities, with each error divided by its own value."""
+
+    activation: str
+    error: float
+    allowed: float
+
+    def allowed_errors(self, got: Array) -> Array:
+        return self.allowed * own_sizes(got, self.activation)
+
+
+class Measurement(Struct, gc=False):
+    """One tensor of one iteration, against its node's float64 replay."""
+
+    error: float  # the largest; NaN if a value is not finite
+    allowed: float
+    term: Term  # the one that set `allowed`
+    scale: float  # the tensor's largest value or, for a trained weight, its recent step
+    size: float  # its largest value
+    noisy: bool  # it passes, but rounding alone would excuse a gross error
+    logarithms: Logarithms | None = None
+
+    @property
+    def wrong(self) -> bool:
+        logarithms = self.logarithms
+        return not self.error <= self.allowed or bool(
+            logarithms and logarithms.error > logarithms.allowed
+        )
+
+    def allowed_errors(self, got: Array) -> Array | float:
+        """Of each of the candidate's values."""
+        if self.logarithms:
+            return np.minimum(self.allowed, self.logarithms.allowed_errors(got))
+        return self.allowed
+
+
+class Measurements(Struct):
+    keys: list[str]  # of every tensor that an iteration could have, in causal order
+    iterations: list[dict[str, Measurement]] = field(default_factory=list)  # of those given
+    mismatches: dict[str, Mismatch] = field(default_factory=dict)  # the first of each tensor
+    # Each value's error over its allowance, in the first wrong layer's first wrong phase.
+    first_ratios: Frame = field(default_factory=dict)
+    stopped_at: int | None = None  # the iteration where a value that is not finite ended it
+
+    def checked_at(self, keys: list[str]) -> list[int]:
+        """The iterations that have any of these tensors."""
+        return [n for n, row in enumerate(self.iterations) if not row.keys().isdisjoint(keys)]
+
+    def addresses(self, chosen: Callable[[Measurement], bool]) -> list[str]:
+        found: dict[str, list[int]] = {}
+        for iteration, row in enumerate(self.iterations):
+            for key, measurement in row.items():
+                if chosen(measurement):
+                    found.setdefault(key, []).append(iteration)
+        return [name for key in self.keys if key in found for name in _spans(key, found[key])]
+
+    def missing(self, iterations: int, optional: list[str]) -> list[str]:
+        """The addresses that were not checked, of a golden with this many iterations."""
+        rows = self.iterations + [{}] * (iterations - len(self.iterations))
+        return [
+            name
+            for key in self.keys
+            if key not in optional
+            for name in _spans(key, [n for n, row in enumerate(rows) if key not in row])
+        ]
+
+
+def _spans(key: str, iterations: list[int]) -> Iterable[str]:
+    """Addresses, with a run of iterations written as FIRST-LAST."""
+    for _, run in groupby(enumerate(iterations), lambda pair: pair[1] - pair[0]):
+        first, *rest = (iteration for _, iteration in run)
+        yield f"{first}-{rest[-1]}/{key}" if rest else f"{first}/{key}"

@@ -1,0 +1,133 @@
+"""Node by node: each tensor against a float64 replay from the candidate's own inputs."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from nntr.parity.allowance import Allowance, Policy
+from nntr.parity.distances import distances, gap, magnitudes
+from nntr.parity.evidence import Evidence
+from nntr.parity.locate import causal_order, describe
+from nntr.parity.measurements import Logarithms, Measurement, Measurements
+from nntr.parity.noise import Noise, Strays
+from nntr.parity.probabilities import own_sizes
+from nntr.parity.replay import Reference, Replay
+from nntr.trace.base import Array, Frame
+from nntr.train.network import Network
+from nntr.train.optimizers import optimizer_for
+
+
+def measure_nodes(evidence: Evidence, policy: Policy, stop_at_first: bool = False) -> Measurements:
+    graph, noise = evidence.graph, Noise(evidence)
+    found = Measurements(causal_order(graph))
+    for iteration, reference in enumerate(_references(evidence, policy)):
+        got = evidence.at(iteration).got
+        found.iterations.append({})
+        errors = _errors(policy, got, reference.tensors)
+        for key in filter(errors.__contains__, found.keys):
+            strays = Strays(noise, iteration, key, reference.tensors[key])
+            measurement = _measure(policy, reference, strays, errors[key])
+            if policy.judges_logarithms(key) and not measurement.wrong:
+                measurement.logarithms = _measure_logarithms(policy, strays, got[key])
+            found.iterations[iteration][key] = measurement
+            if not measurement.wrong:
+                continue
+            if key not in found.mismatches:
+                _add_mismatch(found, policy, iteration, key, got[key], reference.tensors[key])
+            if math.isnan(measurement.error):
+                found.stopped_at = iteration
+            if stop_at_first or found.stopped_at is not None:
+                return found
+    return found
+
+
+def _add_mismatch(
+    found: Measurements, policy: Policy, iteration: int, key: str, got: Array, expected: Array
+) -> None:
+    measurement, slack = found.iterations[iteration][key], policy.slack(key)
+    allowed = measurement.allowed_errors(got)
+    new = found.mismatches[key] = describe(
+        policy.graph,
+        "node",
+        iteration,
+        key,
+        got=got,
+        expected=expected,
+        allowed=allowed,
+        term=measurement.term,
+        slack=slack,
+    )
+    first = next(iter(found.mismatches.values()))
+    if (new.iteration, new.layer, new.phase) == (first.iteration, first.layer, first.phase):
+        found.first_ratios[key] = gap(got, expected, slack) / (allowed + policy.precision.underflow)
+
+
+def _references(evidence: Evidence, policy: Policy) -> Iterator[Reference]:
+    """One for each of the candidate's iterations."""
+    graph = evidence.graph
+    replay = Replay(evidence, Network(graph, np.float64), optimizer_for(graph))
+    recent_steps = dict.fromkeys(graph.trained, 0.0)
+    for iteration in range(evidence.candidate.iterations):
+        moment = evidence.at(iteration)
+        if iteration > evidence.last_update:
+            replay.optimizer = None
+        if not moment.got:
+            yield Reference({}, (), {}, {}, {})
+            continue
+        backward = replay.optimizer is not None or any(
+            graph.slots[key].kind in ("dx", "gradient") for key in moment.got
+        )
+        computed = replay.frame(iteration, backward)
+        for key, step in zip(replay.steps, magnitudes(list(replay.steps.values()))):
+            recent_steps[key] = policy.recent_step(recent_steps[key], step)
+        tensors = evidence.golden.feeds(iteration) | moment.weights | computed
+        sizes = dict(zip(tensors, magnitudes(list(tensors.values()))))
+        yield Reference(tensors, computed, replay.steps, sizes, sizes | recent_steps)
+
+
+def _errors(policy: Policy, got: Frame, expected: Frame) -> dict[str, float]:
+    """Each tensor's largest error. Those with the same slack are measured in one go."""
+    by_slack: dict[float, list[str]] = {}
+    for key in got:
+        if key in expected:
+            by_slack.setdefault(policy.slack(key), []).append(key)
+    errors: dict[str, float] = {}
+    for slack, keys in by_slack.items():
+        largest = distances([got[key] for key in keys], [expected[key] for key in keys], slack)
+        errors.update(zip(keys, largest))
+    return errors
+
+
+def _measure(policy: Policy, reference: Reference, strays: Strays, error: float) -> Measurement:
+    key = strays.key
+    scale, size = reference.scales[key], reference.sizes[key]
+    rounding, asked = policy.for_rounding(key, reference), policy.as_asked(scale)
+    if not math.isfinite(error + rounding.size):
+        return Measurement(math.nan, rounding.size, rounding.term, scale, size, noisy=False)
+    if error > rounding.size and error > asked.size:
+        rounding = _widened(rounding, policy.measured_terms(key, reference, strays), error)
+    allowed, term = asked if asked.size > rounding.size else rounding
+    # A tensor that is exactly zero, as it should be, is neither noisy nor clear.
+    noisy = error + scale > 0 and policy.judges_nothing(key, rounding, reference)
+    return Measurement(error, allowed, term, scale, size, noisy and error <= allowed)
+
+
+def _measure_logarithms(policy: Policy, strays: Strays, got: Array) -> Logarithms:
+    activation = policy.graph.probabilities[strays.key]
+    sizes = own_sizes(got, activation)
+    error = float((np.abs(got - strays.exact) / sizes).max())
+    allowance = policy.for_logarithms(float(sizes.min(initial=1)))
+    if error > allowance.size:
+        allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
+    return Logarithms(activation, error, allowance.size)
+
+
+def _widened(allowance: Allowance, further: Iterable[Allowance], error: float) -> Allowance:
+    """Take further terms until one excuses the error, or none is left."""
+    for term in further:
+        if allowance.size < term.size < math.inf:
+            allowance = term
+        if error <= allowance.size:
+            break
+    return allowance

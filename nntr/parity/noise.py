@@ -1,0 +1,163 @@
+"""Noisy replays: what other honest implementations might compute, and how far they stray."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nntr.layers import LAYERS, Layer
+from nntr.layers.activations import Activation, from_formula
+from nntr.layers.losses import Loss
+from nntr.parity.distances import magnitudes
+from nntr.parity.evidence import Evidence, Moment, Scope
+from nntr.parity.replay import Replay
+from nntr.spec.graph import Node
+from nntr.trace.base import Array, Frame
+from nntr.train.network import Network
+from nntr.train.optimizers import optimizer_for
+from nntr.train.training import Training
+
+
+class Nudge:
+    """Multiplies arrays by 1 + u, with u uniform within `amount`. Its negative gives 1 - u."""
+
+    def __init__(self, seed: int, amount: float) -> None:
+        self.amount, self._random = amount, np.random.default_rng(seed)
+
+    def __call__(self, array: Array) -> Array:
+        noise = self._random.uniform(-1, 1, array.shape) * self.amount
+        return (array * (1 + noise)).astype(np.result_type(array, np.float32))
+
+
+class Manner(NamedTuple):
+    """How one noisy replay differs from the exact one."""
+
+    dtype: Any
+    seed: int
+    nudge: float  # of the weights and derivatives. x is never nudged, so ties stay ties
+    coarse_activations: bool = False
+    stops_at: float = 1.0  # the share of the rows and steps that the gradients sum over
+
+
+class _NudgedNetwork(Network):
+    nudge: Nudge
+    stops_at: float
+
+    def gather(self, node: Node, shares: list[Array]) -> Array:
+        dy = super().gather(node, [self.nudge(share) for share in shares])
+        dy.flat[int(self.stops_at * dy.size) :] = 0
+        return dy
+
+
+def _plain_loop(values: Array, squared: bool = False) -> Array:
+    """Add one term after another, as C does. A long float32 sum loses its small terms."""
+    return np.cumsum(values * values if squared else values)[-1]
+
+
+def _coarse(exact: Activation) -> Activation:
+    """A curve that is computed by way of a number near 1, as tanh is by 2·sigmoid(2x) - 1."""
+    return exact._replace(apply=from_formula(lambda x: (exact(x) + 1) - 1))
+
+
+def _noisy_layer(node: Node, coarse: bool) -> Layer:
+    layer = LAYERS[node.spec.type](node.spec)
+    if isinstance(layer, Loss):
+        layer.add_up = _plain_loop  # type: ignore[method-assign]
+    if coarse:
+        layer.activations = {
+            key: _coarse(exact) if exact.curved else exact
+            for key, exact in layer.activations.items()
+        }
+    return layer
+
+
+class NoisyReplay(Replay):
+    def __init__(self, evidence: Evidence, scope: Scope, manner: Manner) -> None:
+        graph = evidence.graph
+        layers = {
+            # Coarse probabilities would drown the comparison of their logarithms.
+            node.name: _noisy_layer(
+                node, manner.coarse_activations and node.outputs[0] not in graph.probabilities
+            )
+            for node in scope.nodes
+        }
+        network = _NudgedNetwork(graph, manner.dtype, list(scope.nodes), layers)
+        super().__init__(evidence, network, optimizer_for(graph) if scope.updates else None)
+        self.nudge = network.nudge = Nudge(manner.seed, manner.nudge)
+        network.stops_at = manner.stops_at
+        self._read = [key for node in scope.nodes for key in node.weights.values()]
+        self._drifting: Training | None = None
+
+    def weights(self, iteration: int, moment: Moment) -> Frame:
+        """A candidate that hides its weights may have trained its own, and so drifted."""
+        if not moment.borrowed or self.network.dtype == np.float64:
+            return moment.weights
+        golden = self.evidence.golden
+        if not self._drifting:
+            first = {key: self.nudge(weight) for key, weight in golden.weights_before(0).items()}
+            self._drifting = Training(golden.graph, first)
+        while self._drifting.optimizer.count < iteration:
+            self._drifting.step(golden.feeds(self._drifting.optimizer.count))
+        return moment.weights | {key: self._drifting.weights[key] for key in moment.borrowed}
+
+    def propagate(self, weights: Frame, given: Frame, backward: bool) -> Frame:
+        nudged = {key: self.nudge(weights[key].astype(self.network.dtype)) for key in self._read}
+        return super().propagate(nudged, given, backward)
+
+
+class Noise:
+    """The noisy replays of a candidate. Each runs only when asked for, and once per iteration."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self._replays: dict[tuple[Scope, Manner], NoisyReplay] = {}
+        self._iteration = -1
+        self._frames: dict[tuple[Scope, Manner], Frame] = {}
+
+    def tensor(self, iteration: int, key: str, manner: Manner) -> Array:
+        if iteration != self._iteration:
+            self._iteration, self._frames = iteration, {}
+        scope = self.evidence.scope([key], self.evidence.at(iteration).got)
+        if (scope, manner) not in self._replays:
+            self._replays[scope, manner] = NoisyReplay(self.evidence, scope, manner)
+        if (scope, manner) not in self._frames:
+            replay = self._replays[scope, manner]
+            self._frames[scope, manner] = replay.frame(iteration, scope.backward)
+        return self._frames[scope, manner][key]
+
+
+class Strays(NamedTuple):
+    """How far the noisy replays of one tensor are from its exact value."""
+
+    noise: Noise
+    iteration: int
+    key: str
+    exact: Array
+    per: Array | float = 1.0  # what each value's error is divided by
+
+    def by_rounding(self, nudge: float) -> Iterator[float]:
+        yield self._largest(self._error(Manner(np.float32, 0, 0)))
+        for seed, coarse in ((1, False), (2, True)):
+            for way in (1, -1):
+                yield self._largest(self._error(Manner(np.float32, seed, way * nudge, coarse)))
+
+    def at_kinks(self, nudge: float) -> Iterator[float]:
+        """A relu whose input is within rounding of zero may fall on either side.
+
+        We nudge the weights both ways. Where the node is smooth, the two errors cancel.
+        """
+        for seed in (3, 4):
+            up, down = (self._error(Manner(np.float64, seed, way * nudge)) for way in (1, -1))
+            yield self._largest(up + down)
+
+    def largest_partial_sum(self) -> float:
+        """A gradient whose first terms are cancelled by its last was larger on the way."""
+        manners = [Manner(np.float32, 0, 0, stops_at=share) for share in (0.25, 0.5, 0.75)]
+        partial = [self.noise.tensor(self.iteration, self.key, manner) for manner in manners]
+        return max(magnitudes(partial))
+
+    def _error(self, manner: Manner) -> Array:
+        return self.noise.tensor(self.iteration, self.key, manner) - self.exact
+
+    def _largest(self, error: Array) -> float:
+        return magnitudes([np.asarray(error / self.per)])[0]

@@ -1,0 +1,199 @@
+"""Put the checks together into one verdict."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nntr.errors import require
+from nntr.parity.allowance import STRICT, Policy, Tolerance
+from nntr.parity.distances import distances
+from nntr.parity.doubts import doubts
+from nntr.parity.echoes import echoes
+from nntr.parity.evidence import Evidence
+from nntr.parity.locate import PHASES, describe
+from nntr.parity.lockstep import first_drift, is_stable, numpy_run
+from nntr.parity.measurements import Measurements
+from nntr.parity.nodes import measure_nodes
+from nntr.parity.results import Finding, Mismatch, Result
+from nntr.trace.base import INITIAL, Frame, Trace, address
+from nntr.trace.weakness import weaknesses
+
+
+class Verdict(NamedTuple):
+    """The result, and what diagnosis and the plot need to go further."""
+
+    result: Result
+    evidence: Evidence
+    policy: Policy
+    measurements: Measurements
+
+
+@np.errstate(all="ignore")
+def judge(
+    golden: Trace,
+    candidate: Trace | None = None,
+    tolerance: Tolerance = STRICT,
+    required: Sequence[str] = (),
+) -> Verdict:
+    """Judge the candidate against the golden; with no candidate, the golden against NumPy."""
+    if candidate is None:
+        verdict = _compare(golden, golden, numpy_run(golden), tolerance)
+    else:
+        verdict = _compare_candidate(golden, candidate, tolerance)
+    if not verdict.result.findings:
+        _conclude(verdict, required)
+    return verdict
+
+
+def _compare_candidate(golden: Trace, candidate: Trace, tolerance: Tolerance) -> Verdict:
+    require(
+        candidate.iterations <= golden.iterations,
+        f"{candidate.name}: holds {candidate.iterations} iterations, "
+        f"but the golden has {golden.iterations}",
+    )
+    verdict = _compare(golden, golden, numpy_run(golden), STRICT)
+    if verdict.result.findings:
+        verdict.result.notes.append("The golden itself is wrong, so the candidate was not judged.")
+    else:
+        frames = map(candidate.frame, range(candidate.iterations))
+        verdict = _compare(golden, candidate, frames, tolerance)
+        verdict.result.judged_against = "golden"
+        verdict.result.echoed = echoes(golden, candidate)
+        verdict.result.echo = bool(verdict.result.echoed)
+    verdict.result.candidate = candidate.name
+    return verdict
+
+
+def _compare(
+    golden: Trace, subject: Trace, free_run: Iterable[Frame], tolerance: Tolerance
+) -> Verdict:
+    """The anchor, then the nodes, then the lockstep. The first check that fails is the last."""
+    evidence, policy = Evidence(golden, subject), Policy(golden.graph, tolerance, subject.format)
+    result = Result(
+        golden=golden.name,
+        iterations=subject.iterations,
+        golden_iterations=golden.iterations,
+        precision=tolerance.precision,
+        tolerance=tolerance.share,
+    )
+    lone = _anchor(evidence, policy)
+    measurements = Measurements([]) if lone else measure_nodes(evidence, policy)
+    verdict = Verdict(result, evidence, policy, measurements)
+    if not lone:
+        _tally(verdict)
+        result.findings = _findings(evidence, measurements)
+    if not (lone or result.findings):
+        lone = _lockstep(verdict, free_run)
+    if lone:
+        finding = Finding(layer=lone.layer, mismatches=[lone], still_correct=[], suspects=[])
+        result.findings = [finding]
+    if result.findings:
+        result.first = result.findings[0].mismatches[0]
+    return verdict
+
+
+def _conclude(verdict: Verdict, required: Sequence[str]) -> None:
+    """Nothing is wrong. Is that a pass, and how much does it say?"""
+    result, evidence, policy, measurements = verdict
+    result.doubts = doubts(evidence, policy, measurements, required)
+    noisy = (layer for doubt in result.doubts if doubt.reason == "noisy" for layer in doubt.layers)
+    result.inconclusive_layers = list(dict.fromkeys(noisy))
+    result.status = "inconclusive" if result.doubts else "pass"
+    result.passed = not result.doubts
+    judged = measurements.checked_at(measurements.keys)
+    result.weaknesses = weaknesses(evidence.golden, judged[0], judged[-1])
+
+
+def _anchor(evidence: Evidence, policy: Policy) -> Mismatch | None:
+    """The subject must start from the golden's inputs, labels and weights, all of them finite."""
+    graph, golden, subject = evidence.graph, evidence.golden, evidence.candidate
+    feeds = graph.inputs + graph.labels
+    places = [(INITIAL, key) for key in (*feeds, *graph.weights) if key in subject.initial]
+    places += [(n, key) for n in range(subject.iterations) for key in subject.new_feeds(n)]
+    given = [subject[address(*place)].astype(np.float32, copy=False) for place in places]
+    recorded = [(golden.initial if n == INITIAL else golden.feeds(n))[key] for n, key in places]
+    (allowed, term), slack = policy.for_anchor()
+    errors = distances(given, recorded, slack)
+    for (iteration, key), got, expected, error in zip(places, given, recorded, errors):
+        if not error <= allowed:
+            return describe(
+                graph,
+                "anchor",
+                iteration,
+                key,
+                got=got,
+                expected=expected,
+                allowed=allowed,
+                term=term,
+                slack=slack,
+            )
+    return None
+
+
+def _lockstep(verdict: Verdict, free_run: Iterable[Frame]) -> Mismatch | None:
+    result, evidence, policy, measurements = verdict
+    result.lockstep = "not asserted"
+    if not policy.strict:
+        return None
+    drift = first_drift(evidence.golden, free_run, policy, measurements)
+    if drift is None:
+        result.lockstep = "passed"
+    elif is_stable(evidence.golden, drift.iteration):
+        result.lockstep = "failed"
+        return drift
+    else:
+        result.notes.append(
+            f"A free run drifts from {drift.address} on. This model amplifies rounding that "
+            "much, so only the node-by-node check is asserted."
+        )
+    return None
+
+
+def _tally(verdict: Verdict) -> None:
+    """Say what was judged, and what was not."""
+    result, evidence, _, measurements = verdict
+    graph = evidence.graph
+    given = {key for measured in measurements.iterations for key in measured}
+    computed = list(filter(graph.is_computed, given))
+    require(
+        computed or measurements.mismatches,
+        f"{evidence.candidate.name}: holds nothing that a layer computes",
+    )
+    phases = {PHASES[graph.slots[key].kind] for key in computed}
+    result.phases = [phase for phase in dict.fromkeys(PHASES.values()) if phase in phases]
+    result.judged_iterations = len(measurements.checked_at(computed))
+    result.checked = sum(map(len, measurements.iterations))
+    result.too_noisy = measurements.addresses(lambda measurement: measurement.noisy)
+    if measurements.stopped_at is None:
+        result.not_checked = measurements.missing(evidence.golden.iterations, graph.optional)
+    else:
+        result.notes.append("Nothing after the first value that is not finite was checked.")
+
+
+def _findings(evidence: Evidence, measurements: Measurements) -> list[Finding]:
+    """Each faulty layer, at the first iteration where it is wrong."""
+    by_layer: dict[str, dict[str, Mismatch]] = {}
+    for key, mismatch in measurements.mismatches.items():
+        known = by_layer.setdefault(mismatch.layer, {})
+        if all(mismatch.iteration == earlier.iteration for earlier in known.values()):
+            known[key] = mismatch
+    findings = []
+    for layer, wrong in by_layer.items():
+        key, first = next(iter(wrong.items()))
+        held = set(evidence.candidate.held(first.iteration))
+        correct = [
+            own.removeprefix(f"{layer}/")
+            for own, measurement in measurements.iterations[first.iteration].items()
+            if evidence.graph.slots[own].layer == layer
+            and not (measurement.wrong or measurement.noisy)
+        ]
+        findings.append(
+            Finding(
+                layer=layer,
+                mismatches=list(wrong.values()),
+                still_correct=correct,
+                suspects=[node.name for node in evidence.scope([key], held).nodes],
+            )
+        )
+    return findings

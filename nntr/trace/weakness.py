@@ -1,0 +1,131 @@
+"""What a golden is too weak to show, read from its own tensors, and how to record a better one."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from nntr.spec.base import is_bias
+from nntr.spec.graph import Graph, Node
+from nntr.spec.recurrent import Sequence
+from nntr.trace.base import Array, Frame, Trace
+
+# The pre-activation past which each bounded activation is nearly flat.
+FLAT_BEYOND = {"sigmoid": 5, "tanh": 3, "hard_sigmoid": 3, "hard_sigmoid_keras2": 2.5}
+SURE_BEYOND = 9  # a logit this far ahead gives a probability within about 1e-4 of 1
+MOST = 0.5  # of the gates, outputs or biases may be flat or zero
+FORGOTTEN = 1e-4  # a step's effect on the output, as a share of the strongest step's
+CHAOTIC = 1e4  # the growth of a derivative on its way back through the steps
+
+
+class Weakness(Struct, frozen=True):
+    hides: str  # the faults that could pass, in a few words
+    reason: str  # in sentences, with what to change
+
+
+def weaknesses(golden: Trace, first: int, last: int) -> list[Weakness]:
+    """Those of the iterations from `first` to `last`."""
+    graph, weights = golden.graph, golden.weights_before(first)
+    tensors = golden.feeds(first) | golden.frame(first) | weights
+    found = [*_zero_biases(graph, [weights, golden.weights_before(last)])]
+    found += saturation(graph, tensors)
+    for node in graph.nodes:
+        if isinstance(node.spec, Sequence):
+            found += _weak_recurrence(graph, node, node.spec, tensors)
+    return found
+
+
+def saturation(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
+    """`tensors` are one iteration's, with the weights as they were before it."""
+    remedy = "Give inputs of the scale that it was trained on, or smaller (--data)."
+    for node in graph.nodes:
+        if node.inputs[0] not in tensors:
+            continue
+        x = tensors[node.inputs[0]]
+        if isinstance(node.spec, Sequence):
+            if (share := _flat_share(node, node.spec, x, tensors)) > MOST:
+                yield Weakness(
+                    "faults behind saturated gates",
+                    f"{share:.0%} of {node.name}'s gates are saturated, which hides faults behind "
+                    f"them. {remedy}",
+                )
+        elif node.outputs[-1] in graph.probabilities:
+            share = _sure_share(x, node.spec.probabilities())
+            if share > MOST:
+                yield Weakness(
+                    "faults behind saturated outputs",
+                    f"{share:.0%} of the outputs after {graph.slots[node.inputs[0]].layer} are "
+                    f"saturated, so the probabilities hardly depend on the model. {remedy}",
+                )
+
+
+def _flat_share(node: Node, spec: Sequence, x: Array, weights: Frame) -> float:
+    """An estimate from the input's share of the pre-activations alone."""
+    activation = spec.hidden_state_activation if spec.cell == "rnn" else spec.recurrent_activation
+    if activation not in FLAT_BEYOND:
+        return 0.0
+    steps = x.reshape(-1, x.shape[-1])
+    sample = steps[:: len(steps) // 256 + 1]
+    biases = [weights[key] for name, key in node.weights.items() if name.startswith("bias")]
+    driven = sample @ weights[node.weights["weight_ih"]] + sum(biases)
+    return np.count_nonzero(np.abs(driven) > FLAT_BEYOND[activation]) / driven.size
+
+
+def _sure_share(logits: Array, activation: str) -> float:
+    if activation == "sigmoid":
+        return float(np.mean(np.abs(logits) > SURE_BEYOND))
+    rivals = logits >= logits.max(axis=-1, keepdims=True) - SURE_BEYOND
+    return float(np.mean(rivals.sum(axis=-1) == 1))
+
+
+def _zero_biases(graph: Graph, versions: list[Frame]) -> Iterator[Weakness]:
+    """An untrained LSTM has ones in its forget gate's bias, and zeros in the other three."""
+
+    def mostly_zero(key: str) -> bool:
+        held = [weights[key] for weights in versions if key in weights]
+        return all(np.count_nonzero(bias) < MOST * bias.size for bias in held)
+
+    slots = (graph.slots[key] for key in graph.weights)
+    layers = {slot.layer: None for slot in slots if is_bias(slot.tensor) and mostly_zero(slot.key)}
+    if layers:
+        yield Weakness(
+            "a lost or misplaced bias",
+            f"The biases of {', '.join(layers)} start at zero, so a forward pass that drops or "
+            "misplaces them passes. Record a trained model, or give the biases random values.",
+        )
+
+
+def _weak_recurrence(
+    graph: Graph, node: Node, spec: Sequence, tensors: Frame
+) -> Iterator[Weakness]:
+    starts_from_zero = len(node.inputs) == 1 and not spec.stateful
+    if graph.slots[node.inputs[0]].shape[2] == 1 and starts_from_zero:
+        yield Weakness(
+            "faults in the recurrence",
+            f"{node.name} runs for one time step from a zero state, so its recurrence is not "
+            "tested. Record three steps or more (--time).",
+        )
+    if node.derivatives[0] not in tensors:
+        return
+    # dx tells how much each step's input still matters to the output.
+    effects = np.abs(tensors[node.derivatives[0]]).max(axis=(0, 1, 3))
+    effects = effects[effects > 0]  # padded steps have none
+    if not effects.size:
+        return
+    # The stored dy, or failing that the 1 / batch of a loss.
+    incoming = [np.abs(tensors[dx]).max() for dx in node.consumers[0] if dx in tensors]
+    dy = max(incoming, default=1 / graph.model.settings.batch_size)
+    # Of two directions, each has gone only half its way at the step that matters least.
+    faintest = float(effects.min() / effects.max()) ** len(spec.directions())
+    if effects.max() > CHAOTIC * dy * np.abs(tensors[node.weights["weight_ih"]]).max():
+        yield Weakness(
+            "faults within a chaotic run",
+            f"{node.name} is chaotic: its steps amplify rounding until correct ports disagree. "
+            "Record fewer steps (--time).",
+        )
+    elif not spec.return_sequences and faintest < FORGOTTEN:
+        yield Weakness(
+            "faults in the first steps",
+            f"The last output of {node.name} has forgotten its first steps, so a state that is "
+            "not reset passes. Record fewer steps (--time).",
+        )
