@@ -1,0 +1,85 @@
+"""Dense, embedding, joining and reshaping layers."""
+
+import torch
+
+from tools.switched_port.base import Call, Tensor, with_backward
+
+
+def dense(call: Call) -> list[Tensor]:
+    (x,), weight, bug = call.inputs, call.weights["weight"], call.bug.id
+    if bug == "kernel-reshaped-not-transposed":
+        weight = weight.reshape(weight.T.shape).T
+    if bug == "term-scaled":
+        weight = weight * call.bug.factor
+
+    def update_then_dx(dy: Tensor) -> list[Tensor]:
+        gradient = x.flatten(0, 2).T @ dy.flatten(0, 2)
+        return [dy @ (weight - call.learning_rate * gradient).T, gradient]
+
+    y = x @ weight
+    if bug == "dx-uses-updated-weights":
+        (y,) = with_backward([y], [x, weight], update_then_dx)
+    return [biased(call, y)]
+
+
+def biased(call: Call, y: Tensor) -> Tensor:
+    """y plus the layer's bias, along the last axis."""
+    if "bias" not in call.weights or call.bug.id == "bias-dropped":
+        return y
+    if call.bug.id == "bias-added-twice":
+        y = y + call.weights["bias"]
+    return y + call.weights["bias"]
+
+
+def embedding(call: Call) -> list[Tensor]:
+    table, tokens = call.weights["table"], call.inputs[0][:, 0].long()
+    if call.bug.id == "embedding-index-off-by-one":
+        tokens = tokens - 1
+
+    def assign_rows(dy: Tensor) -> list[Tensor]:
+        gradient = torch.zeros_like(table)
+        for token, row in zip(tokens.flatten(), dy.flatten(0, 2)):
+            gradient[token] = row
+        return [gradient]
+
+    if call.bug.id == "embedding-repeat-lost":
+        return list(with_backward([table[tokens]], [table], assign_rows))
+    return [table[tokens]]
+
+
+def identity(call: Call) -> list[Tensor]:
+    return [call.inputs[0].clone()]
+
+
+def masking(call: Call) -> list[Tensor]:
+    (x,) = call.inputs
+    return [x * (x != call.spec.mask_value).any(3, keepdim=True)]
+
+
+def flatten(call: Call) -> list[Tensor]:
+    (x,) = call.inputs
+    if call.bug.id == "flatten-channels-last":
+        x = x.permute(0, 2, 3, 1)
+    return [x.reshape(len(x), 1, 1, -1)]
+
+
+def reshape(call: Call) -> list[Tensor]:
+    (x,) = call.inputs
+    return [x.reshape(len(x), *(1, 1, *call.spec.target_shape)[-3:])]
+
+
+def permute(call: Call) -> list[Tensor]:
+    return [call.inputs[0].permute(0, *call.spec.direction)]
+
+
+def repeat_vector(call: Call) -> list[Tensor]:
+    return [call.inputs[0].repeat(1, 1, call.spec.steps, 1)]
+
+
+def addition(call: Call) -> list[Tensor]:
+    return [torch.stack(call.inputs).sum(0)]
+
+
+def concat(call: Call) -> list[Tensor]:
+    parts = call.inputs[::-1] if call.bug.id == "concat-order" else call.inputs
+    return [torch.cat(parts, call.spec.along(parts[0].shape))]
