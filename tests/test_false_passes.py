@@ -11,7 +11,7 @@ from examples.pytorch.port import train
 from nntr.report import report
 from recorder import record
 from recorder.framework import keras
-from tests.support import DATA, arrays, assert_refused, copy_golden, revealing, run
+from tests.support import DATA, GOLDENS, arrays, assert_refused, copy_golden, revealing, run
 
 layers = keras.layers
 GOLDEN = revealing("gru")
@@ -52,11 +52,24 @@ def test_a_gross_error_that_only_noise_excuses_is_no_pass_beside_a_clear_tensor(
     nntr.assert_parity(golden, gradients)
     gradients["0/gru/weight_ih.grad"] *= 1.1
     assert nntr.verify(golden, gradients).inconclusive_layers == ["gru"]
+    nntr.assert_parity(golden, gradients, tolerance=0.2)
+
+
+def test_a_tensor_that_is_exactly_zero_does_not_vouch_for_a_noisy_one(tmp_path):
+    x = np.random.default_rng(0).uniform(-1e-6, 1e-6, (1, 1, 4))
+    model = [keras.Input(batch_shape=x.shape), layers.GRU(3, name="gru")]
+    golden = record(model, tmp_path / "g", x=x, iteration=1).info
+    given = only(train(golden), "/output", "weight_ih.grad", "weight_hh.grad")
+    assert nntr.verify(golden, given).inconclusive_layers == ["gru"]
+
+
+def test_a_gradient_that_is_mathematically_zero_may_be_all_rounding():
+    assert "0-9/conv/bias.grad" in nntr.assert_parity(GOLDENS / "upstream/conv_bn.info").too_noisy
 
 
 def test_a_step_that_is_lost_in_every_weights_rounding_is_not_judged(tmp_path):
     model = [keras.Input(batch_shape=(3, 5, 4)), layers.GRU(3, name="gru")]
-    for rate, status in ((1e-4, "pass"), (1e-9, "inconclusive")):
+    for rate, status in ((1e-5, "pass"), (1e-9, "inconclusive")):
         golden = record(model, tmp_path / "g", optimizer=keras.optimizers.SGD(rate)).info
         assert nntr.verify(golden, train(golden)).status == status
 
@@ -83,6 +96,12 @@ def test_nothing_passes_under_a_tolerance_that_zeros_would_meet(name):
     assert_blind(nntr.verify(GOLDEN, {name: 0 * right}, tolerance=1))
     assert_blind(nntr.verify(GOLDEN, {name: right}, tolerance=1))
     nntr.assert_parity(GOLDEN, {name: right}, tolerance=0.001)
+
+
+def test_weights_that_never_move_prove_nothing(tmp_path):
+    model = [keras.Input(batch_shape=(1, 5, 4)), layers.GRU(3)]
+    golden = record(model, tmp_path / "g", optimizer=keras.optimizers.SGD(0.0)).info
+    assert_blind(nntr.verify(golden, only(train(golden), "/weight_hh")))
 
 
 @pytest.mark.parametrize("given", [("/output",), ("/loss",), ("head/weight.grad", "/loss")])
@@ -123,7 +142,8 @@ COARSE = {
     "printed to six places": lambda p: np.round(p, 6),
     "printed to nine places": lambda p: np.round(p, 9),
     "one minus the other": lambda p: 1 - p[..., ::-1],
-    "clipped": lambda p: np.maximum(p, 1.1e-6),
+    "a difference from a half": lambda p: (p - np.float32(0.5)) + np.float32(0.5),
+    "clipped": lambda p: np.maximum(p, np.exp(-13.7)),
 }
 
 
@@ -131,6 +151,13 @@ COARSE = {
 def test_probabilities_without_digits_to_compare_neither_fail_nor_pass(how):
     p = COARSE[how](softmax(train(CONFIDENT)["0/head/output"])).astype(np.float32)
     assert_blind(nntr.verify(CONFIDENT, {"0/loss/probabilities": p}))
+
+
+def test_the_right_classes_alone_prove_nothing(tmp_path):
+    x = np.array([[50], [-50]], np.float32)
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, "sigmoid", False, "ones")])
+    golden = record(model, tmp_path / "g", x=x).info
+    assert_blind(nntr.verify(golden, {"0/loss/probabilities": [1.0, 0.0]}))
 
 
 def python(code, *placeholders):

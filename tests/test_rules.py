@@ -116,7 +116,13 @@ def test_a_plain_loop_over_a_large_penalty_may_too(tmp_path):
     assert terms(golden, penalty, "0/fc/penalty") == "long sum"
 
 
-def test_a_plain_loop_over_the_terms_of_a_loss_is_allowed_for(tmp_path):
+def test_a_long_loss_may_too(tmp_path):
+    golden = recorded(tmp_path, uniform(10_000, 1), dense(1))
+    loss = nntr.load(golden)["0/loss/loss"].astype(float) * (1 + 80 * EPS)
+    assert terms(golden, {"0/loss/loss": loss}, "0/loss/loss") == "long sum"
+
+
+def test_a_plain_loop_over_the_equal_terms_of_a_loss_is_allowed_for(tmp_path):
     label = np.full((100_000, 1), 0.3, F32)
     golden = recorded(tmp_path, uniform(100_000, 1), dense(1), weights=[[[0]], [0]], y=label)
     loss = looped(label[:, 0] ** 2) / F32(label.size)
@@ -154,19 +160,54 @@ def test_a_sum_whose_halves_cancel_is_judged_by_its_size_on_the_way(tmp_path):
 
 
 def test_the_rounding_of_an_incoming_derivative_is_allowed_for(tmp_path):
-    """dx is the difference of two equal derivatives, each times 100. Our product is exact."""
-    setting = {"weights": [[[100, -100]]], "y": [[1.0, 1.0]]}
-    golden = recorded(tmp_path, np.zeros((1, 1), F32), dense(2, use_bias=False), **setting)
-    assert terms(golden, {"0/fc/dx": [100 * EPS]}, "0/fc/dx") == "noise"
+    """A short sum of ±1/16, which our own float32 computes exactly."""
+    label = np.tile(F32([[1], [-1]]), (16, 1))
+    golden = recorded(tmp_path, uniform(32, 1), dense(1), weights=[[[0]], [0]], y=label)
+    assert terms(golden, {"0/fc/bias.grad": [EPS]}, "0/fc/bias.grad") == "noise"
+
+
+def test_a_relu_is_not_allowed_the_rounding_of_a_curve(tmp_path):
+    rnn = layers.SimpleRNN(3, "relu", use_bias=False, return_sequences=True, name="rnn")
+    golden = recorded(tmp_path, uniform(32, 100, 2, scale=1e-3), rnn, y=np.ones((32, 100, 3)))
+    gradient = nntr.load(golden)["0/rnn/weight_hh.grad"] * (1 + 2e-5)
+    assert status(golden, {"0/rnn/weight_hh.grad": gradient}) == "mismatch"
+
+
+@pytest.fixture(scope="module")
+def faint(tmp_path_factory):
+    """A sigmoid that is no part of the loss, of logits from -20 to -32. Each is 1000 - 1000 + x."""
+    x = np.stack([np.full(4, 1024), np.full(4, 1024), [-20, -24, -28, -32]], axis=1).astype(F32)
+    stack = [dense(1, use_bias=False), layers.Activation("sigmoid", name="p")]
+    setting = {"weights": [[[1], [-1], [1]]], "loss_fn_str": "mse"}
+    return recorded(tmp_path_factory.mktemp("faint"), x, *stack, **setting), x[:, 2].astype(float)
+
+
+def test_the_logarithm_of_a_probability_is_allowed_its_logits_noise(faint):
+    golden, logits = faint
+    assert status(golden, {"0/p/output": np.exp(logits + 1024 * EPS)}) == "pass"
+    assert status(golden, {"0/p/output": np.exp(logits + 0.05)}) == "mismatch"
+
+
+def test_the_logarithm_of_a_probability_may_be_off_by_32_eps_of_itself(faint):
+    golden, logits = faint
+    given = {"0/fc/output": logits}
+    assert status(golden, given | {"0/p/output": np.exp(logits * (1 + 16 * EPS))}) == "pass"
+
+
+def test_a_sigmoid_may_be_a_float64_tanh(faint):
+    golden, logits = faint
+    p = (1 + np.tanh(logits / 2)) / 2 + 1e-16
+    assert status(golden, {"0/fc/output": logits, "0/p/output": p}) == "pass"
 
 
 @needs_cc
 def test_tanh_may_be_computed_from_a_sigmoid_on_small_inputs(tmp_path):
+    keras.utils.set_random_seed(5)
     gru = layers.GRU(6, reset_after=False, return_sequences=True)
-    keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(batch_shape=(3, 500, 4)), gru, layers.Dense(7)])
-    x = uniform(3, 500, 4, scale=0.01)
-    golden = record(model, tmp_path / "g", x=x, optimizer=optimizers.SGD(0.1), iteration=3).info
+    random = np.random.default_rng(5)
+    batch = {"y": random.uniform(0, 1, (3, 500, 7)), "x": random.uniform(-0.01, 0.01, (3, 500, 4))}
+    golden = record(model, tmp_path / "g", optimizer=optimizers.SGD(0.1), iteration=3, **batch).info
     source = (ROOT / "examples/c/gru.c").read_text()
     assert "tanhf(a)" in source
     (tmp_path / "gru.c").write_text(source.replace("tanhf(a)", "2 * sigmoid(2 * a) - 1"))
@@ -293,6 +334,29 @@ def test_a_bias_too_small_for_any_one_step_fails_the_candidates_lockstep(long_ru
     result = nntr.verify(long_run, dense_port(long_run, rounding_up))
     assert (result.lockstep, result.first.check) == ("failed", "lockstep")
     assert status(long_run, dense_port(long_run, rounding_up), tolerance=1e-3) == "pass"
+
+
+def test_a_drift_is_no_failure_where_a_rounded_decay_rate_explains_it(tmp_path):
+    setting = {
+        "optimizer": optimizers.RMSprop(0.01, rho=0.99999),
+        "iteration": 1,
+        "weights": [[[0], [0]]],
+    }
+    golden = recorded(tmp_path, uniform(3, 2), dense(1, use_bias=False), **setting)
+
+    def update(w, g):
+        return w - 0.01 * g / np.sqrt((1 - F32(0.99999)) * g * g + 1e-7)
+
+    assert nntr.verify(golden, dense_port(golden, update)).lockstep == "not asserted"
+
+
+def test_a_drift_is_no_failure_where_the_layer_before_magnifies_rounding(tmp_path):
+    """Our own float32 run is exact here, so only moved weights show that."""
+    stack = [dense(1, use_bias=False), layers.ReLU(name="relu")]
+    golden = recorded(tmp_path, F32([[1024, 1024, 1]]), *stack, weights=[[[1], [-1], [1]]])
+    y = [1 + 2048 * EPS]
+    result = nntr.verify(golden, {"0/fc/output": y, "0/relu/output": y})
+    assert (result.status, result.lockstep) == ("pass", "not asserted")
 
 
 def test_the_lockstep_allows_what_the_node_allowed():

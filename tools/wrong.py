@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import nntr
-from nntr.parity.judge import judge
+from nntr.parity.verdict import judge
 from nntr.trace.files import open_trace
 from recorder.quiet import quietly
 from tools.hard_goldens import KINDS, hard_golden

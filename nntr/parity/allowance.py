@@ -155,6 +155,11 @@ class Policy:
         """Is an error of this size too large to put down to rounding with a clear conscience?"""
         return error > self.precision.too_noisy * scale
 
+    def resolves_logits(self, probabilities: Array, allowed: Array | float) -> bool:
+        """Those within rounding of 0 or 1 would be the same for quite other logits."""
+        nearest_end = np.minimum(probabilities, 1 - probabilities)
+        return bool(np.any(allowed < nearest_end))
+
     def judges_nothing(self, key: str, rounding: Allowance, reference: Reference) -> bool:
         """A step may be lost in the rounding of a large weight, and still show in a small one."""
         slack, scale = self.slack(key), reference.scales[key]
@@ -209,7 +214,7 @@ class Policy:
             return node.spec.summed_terms(graph.shapes(node.inputs), graph.shapes(node.outputs))
         if slot.key == node.penalty:
             return sum(graph.slots[key].size for key in node.weights.values())
-        return 0
+        return graph.slots[node.inputs[0]].size if slot.kind == "loss" else 0
 
     def _equal_terms(self, slot: Slot, reference: Reference) -> int:
         """Equal terms all round the same way, so a sum of n of them loses n·eps, not √n·eps."""

@@ -48,8 +48,7 @@ def _passed(evidence: Evidence, policy: Policy, measurements: Measurements) -> I
             got = evidence.at(iteration).got[key]
             # A format's fixed bound is far wider than its values' rounding.
             allowed = measurement.error if policy.format_bound else measurement.allowed_errors(got)
-            # Probabilities that are all within rounding of 0 or 1 say nothing of their logits.
-            if key in graph.probabilities and np.all(allowed >= np.minimum(got, 1 - got)):
+            if key in graph.probabilities and not policy.resolves_logits(got, allowed):
                 continue
             margin = allowed + np.minimum(allowed, measurement.error)
             yield Passed(iteration, graph.slots[key], got, margin)

@@ -29,7 +29,7 @@ def measure_nodes(evidence: Evidence, policy: Policy, stop_at_first: bool = Fals
             strays = Strays(noise, iteration, key, reference.tensors[key])
             measurement = _measure(policy, reference, strays, errors[key])
             if policy.judges_logarithms(key) and not measurement.wrong:
-                measurement.logarithms = _measure_logarithms(policy, strays, got[key])
+                _add_logarithms(measurement, policy, strays, got[key])
             found.iterations[iteration][key] = measurement
             if not measurement.wrong:
                 continue
@@ -113,14 +113,17 @@ def _measure(policy: Policy, reference: Reference, strays: Strays, error: float)
     return Measurement(error, allowed, term, scale, size, noisy and error <= allowed)
 
 
-def _measure_logarithms(policy: Policy, strays: Strays, got: Array) -> Logarithms:
+def _add_logarithms(measurement: Measurement, policy: Policy, strays: Strays, got: Array) -> None:
     activation = policy.graph.probabilities[strays.key]
     sizes = own_sizes(got, activation)
     error = float((np.abs(got - strays.exact) / sizes).max())
     allowance = policy.for_logarithms(float(sizes.min(initial=1)))
     if error > allowance.size:
         allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
-    return Logarithms(activation, error, allowance.size)
+    measurement.logarithms = Logarithms(activation, error, allowance.size)
+    # Probabilities that all lie below the floor are clear enough, if their digits are right.
+    if np.isfinite(sizes).any() and not policy.is_too_noisy(allowance.size, 1):
+        measurement.noisy = False
 
 
 def _widened(allowance: Allowance, further: Iterable[Allowance], error: float) -> Allowance:

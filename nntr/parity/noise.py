@@ -1,6 +1,7 @@
 """Noisy replays: what other honest implementations might compute, and how far they stray."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from nntr.layers.losses import Loss
 from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence, Moment, Scope
 from nntr.parity.replay import Replay
-from nntr.spec.graph import Node
+from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
 from nntr.train.network import Network
 from nntr.train.optimizers import optimizer_for
@@ -49,9 +50,12 @@ class _NudgedNetwork(Network):
         return dy
 
 
-def _plain_loop(values: Array, squared: bool = False) -> Array:
-    """Add one term after another, as C does. A long float32 sum loses its small terms."""
-    return np.cumsum(values * values if squared else values)[-1]
+def _plain_loop(factor: float, values: Array, squared: bool = False) -> Array:
+    """Add one term after another, as C does. A long float32 sum loses its small terms.
+
+    How they round depends on where the port divides by their number, which `factor` stands for.
+    """
+    return np.cumsum(factor * (values * values if squared else values))[-1] / factor
 
 
 def _coarse(exact: Activation) -> Activation:
@@ -59,11 +63,13 @@ def _coarse(exact: Activation) -> Activation:
     return exact._replace(apply=from_formula(lambda x: (exact(x) + 1) - 1))
 
 
-def _noisy_layer(node: Node, coarse: bool) -> Layer:
+def _noisy_layer(graph: Graph, node: Node, manner: Manner) -> Layer:
     layer = LAYERS[node.spec.type](node.spec)
     if isinstance(layer, Loss):
-        layer.add_up = _plain_loop  # type: ignore[method-assign]
-    if coarse:
+        factor = 1 + manner.seed / 7 + (manner.nudge < 0) / 3
+        layer.add_up = partial(_plain_loop, factor)  # type: ignore[method-assign]
+    # Coarse probabilities would drown the comparison of their logarithms.
+    if manner.coarse_activations and node.outputs[0] not in graph.probabilities:
         layer.activations = {
             key: _coarse(exact) if exact.curved else exact
             for key, exact in layer.activations.items()
@@ -74,13 +80,7 @@ def _noisy_layer(node: Node, coarse: bool) -> Layer:
 class NoisyReplay(Replay):
     def __init__(self, evidence: Evidence, scope: Scope, manner: Manner) -> None:
         graph = evidence.graph
-        layers = {
-            # Coarse probabilities would drown the comparison of their logarithms.
-            node.name: _noisy_layer(
-                node, manner.coarse_activations and node.outputs[0] not in graph.probabilities
-            )
-            for node in scope.nodes
-        }
+        layers = {node.name: _noisy_layer(graph, node, manner) for node in scope.nodes}
         network = _NudgedNetwork(graph, manner.dtype, list(scope.nodes), layers)
         super().__init__(evidence, network, optimizer_for(graph) if scope.updates else None)
         self.nudge = network.nudge = Nudge(manner.seed, manner.nudge)
@@ -136,7 +136,6 @@ class Strays(NamedTuple):
     per: Array | float = 1.0  # what each value's error is divided by
 
     def by_rounding(self, nudge: float) -> Iterator[float]:
-        yield self._largest(self._error(Manner(np.float32, 0, 0)))
         for seed, coarse in ((1, False), (2, True)):
             for way in (1, -1):
                 yield self._largest(self._error(Manner(np.float32, seed, way * nudge, coarse)))
