@@ -202,10 +202,10 @@ def test_a_sigmoid_may_be_a_float64_tanh(faint):
 
 @needs_cc
 def test_tanh_may_be_computed_from_a_sigmoid_on_small_inputs(tmp_path):
-    keras.utils.set_random_seed(5)
+    keras.utils.set_random_seed(3)
     gru = layers.GRU(6, reset_after=False, return_sequences=True)
     model = keras.Sequential([keras.Input(batch_shape=(3, 500, 4)), gru, layers.Dense(7)])
-    random = np.random.default_rng(5)
+    random = np.random.default_rng(3)
     batch = {"y": random.uniform(0, 1, (3, 500, 7)), "x": random.uniform(-0.01, 0.01, (3, 500, 4))}
     golden = record(model, tmp_path / "g", optimizer=optimizers.SGD(0.1), iteration=3, **batch).info
     source = (ROOT / "examples/c/gru.c").read_text()
@@ -339,7 +339,7 @@ def test_a_bias_too_small_for_any_one_step_fails_the_candidates_lockstep(long_ru
 def test_a_drift_is_no_failure_where_a_rounded_decay_rate_explains_it(tmp_path):
     setting = {
         "optimizer": optimizers.RMSprop(0.01, rho=0.99999),
-        "iteration": 1,
+        "iteration": 2,
         "weights": [[[0], [0]]],
     }
     golden = recorded(tmp_path, uniform(3, 2), dense(1, use_bias=False), **setting)
