@@ -2,6 +2,7 @@
 
 It is written from the docs and shares no mathematics with `nntr`, so it can test the judge and
 the fault catalogue. A switch is named after the fault in docs/faults.md that it stands for.
+It has no SRU, GRUBlockCell, timestep `grucell` or `constant_derivative`.
 
     arrays = train(nntr.load(path), Bug("bptt-dh-dropped", layer="gru"))
 """

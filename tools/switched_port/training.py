@@ -9,7 +9,7 @@ import torch
 from tools.switched_port import activations, basic, cells, losses, normalization, sequences, spatial
 from tools.switched_port.base import NO_BUG, Bug, Call, Tensor
 from tools.switched_port.optimizers import Optimizer, Tensors
-from tools.switched_port.switches import BY_HAND, RECURRENT, SWITCHES
+from tools.switched_port.switches import BY_HAND, ON_LOGITS, RECURRENT, SWITCHES
 
 LAYERS: dict[str, Callable[[Call], list[Tensor]]] = {
     "input": basic.identity,
@@ -85,9 +85,8 @@ class Trainer:
 
         if self.bug.id == "probabilities-for-logits":
             for node in graph.losses:
-                self.values[node.inputs[0]] = self.values.get(
-                    f"{node.name}/probabilities", self.values[node.inputs[0]]
-                )
+                if node.spec.type in ON_LOGITS:
+                    self.values[node.inputs[0]] = self.values[f"{node.name}/probabilities"]
         hidden = self.data.keys() | graph.unstored.difference(graph.optional)
         shown = {key: value for key, value in self.values.items() if key not in hidden}
         return shown | {f"{key}.grad": g for key, g in self.gradients.items()} | self.weights
