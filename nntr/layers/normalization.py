@@ -1,5 +1,7 @@
 """Batch and layer normalization: the same standardization over different axes."""
 
+from math import prod
+
 import numpy as np
 
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
@@ -50,8 +52,16 @@ class BatchNormalization(Normalization):
         moments = self.moments(x, others)
         outputs, back = self.normalize(x, weights, moments, others, others)
         keep = self.spec.momentum
-        moved = [keep * old + (1 - keep) * new.ravel() for old, new in zip(moving, moments)]
+        mean, variance = moments
+        estimates = mean, variance * self.variance_factor(x.size // mean.size)
+        moved = [keep * old + (1 - keep) * new.ravel() for old, new in zip(moving, estimates)]
         return outputs + moved, back
+
+    def variance_factor(self, count: int) -> float:
+        """From the variance of `count` values to what the moving variance takes."""
+        if count == 1:  # there is no variance to correct
+            return 1.0
+        return prod(count / (count - correction) for correction in self.spec.variance_corrections)
 
 
 class LayerNormalization(Normalization):

@@ -167,6 +167,8 @@ class BatchNormalization(Weighted, frozen=True, kw_only=True):
     momentum: Rate = 0.99
     axis: Axis | None = None
     statistics: Literal["batch", "moving"] = "batch"
+    # For each c, the moving variance takes the variance of the batch's n values times n / (n - c).
+    variance_corrections: tuple[Annotated[float, Meta(ge=0, lt=2)], ...] = ()
 
     def along(self, shape: Shape) -> int:
         return self.axis or (1 if shape[1] > 1 else 3)

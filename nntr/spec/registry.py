@@ -25,6 +25,7 @@ EXTENSION_KEYS = {
     "statistics", "loss_weight", "mean_over_steps", "kernel_l1", "kernel_l2", "recurrent_l1",
     "recurrent_l2", "bias_l1", "bias_l2", "nesterov", "amsgrad", "staircase", "inverse_time_decay",
     "decoupled_weight_decay", "mean_over_padding", "clipnorm", "global_clipnorm", "clipvalue",
+    "variance_corrections",
 }  # fmt: skip
 # Keys that nntrainer has, but not on these types.
 EXTENSION_KEYS_OF = {

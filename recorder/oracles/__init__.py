@@ -12,11 +12,13 @@ from recorder.oracles.activations import (
 from recorder.oracles.block_cell import GRUBlockCell
 from recorder.oracles.cells import LastRowBidirectional, NntrainerCell, TimestepGRUCell
 from recorder.oracles.dropout import DropoutCell, DropoutRNN, ZoneoutCell
+from recorder.oracles.normalization import Keras2BatchNormalization
 from recorder.oracles.optimizers import EpsilonOutsideRMSprop, NntrainerSGD, TorchAdam
 from recorder.oracles.sru import SRU, SRUCell
 
 __all__ = [
     "SRU", "DropoutCell", "DropoutRNN", "EpsilonOutsideRMSprop", "GRUBlockCell",
-    "LastRowBidirectional", "NntrainerCell", "NntrainerSGD", "SRUCell", "TimestepGRUCell",
-    "TorchAdam", "ZoneoutCell", "hard_sigmoid_keras2", "leaky_relu", "sigmoid_gelu", "tanh_gelu",
+    "Keras2BatchNormalization", "LastRowBidirectional", "NntrainerCell", "NntrainerSGD", "SRUCell",
+    "TimestepGRUCell", "TorchAdam", "ZoneoutCell", "hard_sigmoid_keras2", "leaky_relu",
+    "sigmoid_gelu", "tanh_gelu",
 ]  # fmt: skip
