@@ -1,11 +1,13 @@
 """A Keras model as a flat list of layer calls, with nested models opened up."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from nntr.errors import require
+from nntr.errors import InputError, require
 from recorder.framework import keras
+from recorder.masks import read_mask
 
 Layer = Any
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
@@ -15,7 +17,7 @@ class Call(NamedTuple):
     layer: Layer
     inputs: list[int]  # tensors by number: x, then any states
     outputs: list[int]
-    keywords: dict[str, Any]  # those that are no inputs
+    keywords: dict[str, Any]  # those that are no inputs; a mask is a GivenMask
 
 
 class Source(NamedTuple):
@@ -61,6 +63,8 @@ class FlatModel:
         for node in _nodes(outputs, set(numbers)):
             arguments, others = _split_arguments(node)
             given = [numbers[id(x)] for x in arguments]
+            if "mask" in others:
+                others["mask"] = _given_mask(node.operation, others["mask"], numbers)
             made = self._call(node.operation, given, len(node.outputs), keywords | others)
             numbers |= {id(y): number for y, number in zip(node.outputs, made)}
         return [numbers[id(y)] for y in outputs]
@@ -78,14 +82,26 @@ class FlatModel:
         return self.calls[-1].outputs
 
 
+def _given_mask(layer: Layer, mask: Any, numbers: dict[int, int]) -> Any:
+    try:
+        require(not isinstance(layer, keras.Model), "the argument mask of a nested model")
+        return read_mask(mask, numbers)
+    except InputError as error:
+        raise InputError(f"not implemented: {layer.name}: {error}") from error
+
+
 def _is_functional(layer: Layer) -> bool:
     return isinstance(layer, keras.Function) and type(layer).__module__.startswith("keras.")
 
 
 def _split_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
     """A call's tensors, and its other keywords. A mask that Keras passed is left out."""
-    keywords = {k: v for k, v in node.arguments.kwargs.items() if keras.tree.flatten(v) != [None]}
-    given = [*node.arguments.args, *(keywords.pop(k) for k in TENSOR_KEYWORDS if k in keywords)]
+    positional = dict(zip(inspect.signature(node.operation.call).parameters, node.arguments.args))
+    named = {name: positional[name] for name in ("mask", "training") if name in positional}
+    keywords = named | node.arguments.kwargs
+    keywords = {k: v for k, v in keywords.items() if keras.tree.flatten(v) != [None]}
+    given = [x for x in node.arguments.args if not any(x is value for value in named.values())]
+    given += [keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords]
     if isinstance(given[0], dict) and _is_functional(node.operation):
         given[0] = [given[0][name] for name in _names(node.operation.input)]
     tensors = [x for x in keras.tree.flatten(given) if x is not None]
@@ -123,6 +139,9 @@ def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatMode
         require(inputs is not None and outputs is not None, "give a model, or inputs and outputs")
     else:
         require(inputs is None and outputs is None, "give a model or inputs and outputs, not both")
+    if isinstance(model, keras.Model) and not model.trainable:
+        unfrozen = any(weight.trainable for weight in model.weights)
+        require(not unfrozen, "the model is frozen but not all its layers, so Keras trains none")
     if isinstance(model, list | tuple) or type(model) is keras.Sequential:
         source, layers = _chain_of(model, input_shape)
         flat = FlatModel([source])

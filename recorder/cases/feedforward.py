@@ -82,6 +82,13 @@ case(
 )
 case("revealing/global_max_pooling_ties", lambda: _image(layers.GlobalMaxPooling2D(), x=_ties()))
 case("revealing/layer_normalization_image", lambda: _image(layers.LayerNormalization(axis=[2, 3])))
+case(
+    "revealing/batch_normalization_keras2",
+    lambda: _image(
+        layers.MaxPooling2D(2),  # few values per channel, so that the corrections are large
+        oracles.Keras2BatchNormalization(fused_axes=[3], sample_variance=True, momentum=0.9),
+    ),
+)
 
 
 @revealing

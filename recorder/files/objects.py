@@ -1,36 +1,36 @@
-"""Make Keras layers and optimizers from saved options, through their constructors alone."""
+"""Make Keras layers from saved options, through their constructors alone."""
 
 import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nntr.errors import InputError, require
 from recorder import oracles
+from recorder.files.description import (
+    IDLE_OPTIONS,
+    OFF_OPTIONS,
+    Entry,
+    class_name,
+    dtype_name,
+    label,
+    plain,
+    unknown_entry_keys,
+    unknown_keys,
+)
 from recorder.files.saved import Version
-from recorder.files.versions import Options, modernize
+from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Options, modernize
 from recorder.framework import keras
 from recorder.translate.context import TRANSLATIONS, keras_errors
 from recorder.translate.model import problems
-from recorder.translate.options import ACTIVATION_OPTIONS, ACTIVATIONS, NESTED
+from recorder.translate.options import ACTIVATION_OPTIONS, ACTIVATIONS, NESTED, nested
 
 _LAYERS = {kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")}
-_ACTIVATIONS = {name: function for function, (name, slope) in ACTIVATIONS.items() if slope != 0.01}
-_ACTIVATIONS |= {"linear": keras.activations.linear, "silu": keras.activations.silu}
-_OPTIMIZERS = {name.lower(): name for name in ("SGD", "Adam", "AdamW", "RMSprop")}
-_SCHEDULES = ("ExponentialDecay", "InverseTimeDecay")
-
-
-def class_name(entry: dict[str, Any]) -> str:
-    """Qualified unless the class is Keras's own, so that no custom class passes for a stock one."""
-    module = entry.get("module") or "keras"
-    stock = module.partition(".")[0] in ("keras", "tf_keras") and ".ops" not in module
-    return str(entry["class_name"]) if stock else f"{module}.{entry['class_name']}"
-
-
-def plain(value: Any) -> Any:
-    """JSON's spelling of a tuple or a shape, undone."""
-    if isinstance(value, dict) and value.get("class_name") in ("__tuple__", "TensorShape"):
-        return plain(value["items"] if "items" in value else value["config"]["value"])
-    return [plain(item) for item in value] if isinstance(value, list) else value
+# Keras's own names only. In a file, any other name is a function of the user's.
+_ACTIVATIONS = {f.__name__: f for f in ACTIVATIONS if f.__module__.startswith("keras.")}
+_ACTIVATIONS |= {"swish": keras.activations.silu, OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2}
+_PENALTIES = {"L1": ("l1",), "L2": ("l2",), "L1L2": ("l1", "l2")}
+_OLD_NORMALIZATION = {"fused_axes", "sample_variance"}  # options that versions.py adds
 
 
 class Factory:
@@ -41,112 +41,110 @@ class Factory:
         self.refused: list[str] = []
         self.notes: list[str] = []
         self.constraints: set[str] = set()
+        self._shared: dict[Any, Any] = {}  # by the id that a file gives an object it lists twice
 
-    def options(self, entry: dict[str, Any]) -> Options:
+    def refuse(self, name: str, causes: Iterable[str]) -> None:
+        self.refused += [f"{name}: {cause}" for cause in causes]
+
+    @contextmanager
+    def refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.refuse(name, [str(error)])
+
+    def options(self, entry: Entry) -> Options:
         saved = {key: plain(value) for key, value in entry["config"].items()}
         return modernize(class_name(entry), saved, self.version, self.notes)
 
-    def layer(self, entry: dict[str, Any]) -> Any:
-        """None if it is refused."""
-        name = entry["config"].get("name") or entry.get("name")
-        try:
-            layer = self._construct(entry)
-        except InputError as error:
-            self.refused.append(f"{name}: {error}")
-            return None
-        self.refused += [f"{name}: {problem}" for problem in problems(layer)]
+    def first_of_its_id(self, entry: Entry) -> bool:
+        key = entry.get("shared_object_id")
+        return key is None or self._shared.setdefault(key, entry) is entry
+
+    def dtype_problems(self, saved: Any) -> list[str]:
+        name = dtype_name(saved)
+        if "_from_" in name:
+            return [f"weights that are quantized to {name.partition('_from_')[0]}"]
+        # In Keras 2 a layer's dtype may be that of the token ids that it reads.
+        of_tokens = self.version.major == 2 and name.startswith(("int", "uint"))
+        return [] if name == "float32" or of_tokens else [f"dtype={name}"]
+
+    def layer(self, entry: Entry) -> Any:
+        """Raises InputError with all the options that are not implemented."""
+        key = entry.get("shared_object_id")
+        if key in self._shared:
+            return self._shared[key]
+        layer = self._construct(entry)
+        self.refuse(layer.name, problems(layer))
+        if key is not None:
+            self._shared[key] = layer
         return layer
 
-    def _construct(self, entry: dict[str, Any]) -> Any:
+    def _construct(self, entry: Entry) -> Any:
         name = class_name(entry)
         require(name in _LAYERS, name)
+        options = self.options(entry)
+        unknown = self.dtype_problems(options.pop("dtype", None))
+        if unknown:
+            options.pop("quantization_config", None)  # which would only say it again
         kind: Any = _LAYERS[name]
+        accepted = {*inspect.signature(kind.__init__).parameters, "name"} - {"self", "kwargs"}
+        if name == "BatchNormalization" and options.keys() & _OLD_NORMALIZATION:
+            kind = oracles.Keras2BatchNormalization
+            accepted |= _OLD_NORMALIZATION
+        elif issubclass(kind, keras.layers.RNN):
+            accepted.add("zero_output_for_mask")  # LSTM, GRU and SimpleRNN take it in **kwargs
         keywords: Options = {}
-        unknown = []
-        accepted = {*inspect.signature(kind.__init__).parameters, "name", "trainable"}
-        for option, value in self.options(entry).items():
+        for option, value in options.items():
             if option.endswith("_constraint"):
-                self.constraints |= {_label(value)} if value else set()
-            elif option in ("batch_shape", "seed", "noise_shape") or option.endswith(
-                "_initializer"
-            ):
-                keywords |= (
-                    {option: "zeros"} if "initializer" in option and option in accepted else {}
-                )
-            elif option == "dtype":
-                policy = value["config"]["name"] if isinstance(value, dict) else value or "float32"
-                unknown += [f"dtype={policy}"] * ("float" in policy and policy != "float32")
-            # LSTM, GRU and SimpleRNN take zero_output_for_mask through **kwargs.
-            elif option in accepted or (value and option == "zero_output_for_mask"):
+                self.constraints |= {label(value)} if value else set()
+            elif option.endswith("_initializer"):  # the file has the weights
+                keywords |= {option: "zeros"} if option in accepted else {}
+            elif option in (*IDLE_OPTIONS, "batch_shape", "trainable"):
+                continue
+            elif option in accepted:
                 try:
                     keywords[option] = self._argument(option, value)
                 except InputError as error:
                     unknown.append(str(error))
-            elif value and option not in _IDLE:
-                unknown.append(f"{option}={_label(value)}")
+            elif value or option not in OFF_OPTIONS:
+                unknown.append(f"{label(option)}={label(value)}")
         require(not unknown, ", ".join(unknown))
         keywords["name"] = str(keywords.get("name", name)).replace("/", "_")
         with keras_errors():
-            trainable = keywords.pop("trainable", True)
             layer = kind(**keywords)
-        if not trainable:
+        if not self._trains(layer, options.get("trainable") is not False):
             layer.trainable = False
         return layer
 
+    def _trains(self, layer: Any, own_flag: bool) -> bool:
+        """A wrapper's own flag counts in Keras 2. In Keras 3, only the inner layer's does."""
+        inner = nested(layer).values()
+        if not inner or (self.version.major == 2 and not own_flag):
+            return own_flag
+        return any(each.trainable for each in inner)
+
     def _argument(self, option: str, value: Any) -> Any:
-        refusal = f"{option}={_label(value)}"
+        refusal = f"{option}={label(value)}"
         if value is None:
             return None
+        if isinstance(value, dict) and "class_name" in value:
+            require(not any(unknown_entry_keys(value)), ", ".join(unknown_entry_keys(value)))
         rectifier = isinstance(value, dict) and value.get("class_name") in ("LeakyReLU", "ReLU")
         if option in NESTED or (option in ACTIVATION_OPTIONS and rectifier):
             return self._construct(value)
         if option in ACTIVATION_OPTIONS:
             require(isinstance(value, str) and value in _ACTIVATIONS, refusal)
+            known = self.version.number >= ACTIVATIONS_SINCE.get(value, ())
+            require(known, f"{refusal}, a function that this version of Keras did not have")
             return _ACTIVATIONS[value]
         if option.endswith("_regularizer"):
-            require(class_name(value) in ("L1", "L2", "L1L2"), refusal)
-            factors = {norm: float(value["config"].get(norm) or 0) for norm in ("l1", "l2")}
+            require(isinstance(value, dict) and class_name(value) in _PENALTIES, refusal)
+            for key in unknown_keys(value["config"], _PENALTIES[class_name(value)]):
+                raise InputError(f"{refusal} with {key}")
+            factors = {norm: float(factor or 0) for norm, factor in value["config"].items()}
             return keras.regularizers.L1L2(**factors) if any(factors.values()) else None
         # Only numbers and names reach a constructor: Keras would deserialize a dict.
         items = value if isinstance(value, list) else [value]
         require(all(isinstance(item, int | float | str | None) for item in items), refusal)
         return value
-
-    def optimizer(self, entry: Any) -> Any:
-        if isinstance(entry, str):
-            entry = {"class_name": entry, "config": {}}
-        # Keras 2.11 to 2.15 saved their own optimizers as Custom>NAME.
-        name = class_name(entry).removeprefix("Custom>")
-        require(name.lower() in _OPTIMIZERS, f"the optimizer {name} is not implemented")
-        name = _OPTIMIZERS[name.lower()]
-        options = self.options({"class_name": name, "config": entry["config"]})
-        options = {
-            key: value for key, value in options.items() if value is not None and key != "name"
-        }
-        outside = options.pop("epsilon_outside", False)
-        if isinstance(rate := options.get("learning_rate"), dict):
-            require(
-                class_name(rate) in _SCHEDULES,
-                f"the schedule {class_name(rate)} is not implemented",
-            )
-            schedule = getattr(keras.optimizers.schedules, class_name(rate))
-            options["learning_rate"] = schedule(**rate["config"] | {"name": class_name(rate)})
-        with keras_errors():
-            return (oracles.EpsilonOutsideRMSprop if outside else getattr(keras.optimizers, name))(
-                **options
-            )
-
-
-# Saved by some versions even when the feature that they belong to is off.
-_IDLE = ("renorm_momentum", "use_cudnn", "implementation")
-
-
-def _label(value: Any) -> str:
-    if isinstance(value, dict):
-        named = (
-            value.get("config")
-            if value.get("class_name") == "function"
-            else value.get("class_name")
-        )
-        return str(named)[:60]
-    return str(value)[:60]

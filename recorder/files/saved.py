@@ -12,12 +12,19 @@ from nntr.trace import containers
 from nntr.trace.containers import Stored
 
 MALFORMED = (*containers.DAMAGED, AttributeError, IndexError, RecursionError)
+# Those whose kernels we know the layout of. Only Theano's differs.
+_BACKENDS = ("", "tensorflow", "jax", "torch", "numpy", "openvino", "cntk", "theano")
 
 
 class Version(NamedTuple):
     major: int
     minor: int
     in_tensorflow: bool = False  # tf.keras called itself 2.x-tf
+    patch: int = 0
+
+    @property
+    def number(self) -> tuple[int, int, int]:
+        return self.major, self.minor, self.patch
 
 
 class Saved(NamedTuple):
@@ -26,6 +33,7 @@ class Saved(NamedTuple):
     version: Version
     arrays: dict[str, Stored]
     weight_names: dict[str, list[str]] | None  # by layer, in the layout of model.save("x.h5")
+    backend: str = ""  # of an .h5 file
 
 
 def open_saved(path: Path, architecture: Path | None) -> Saved:
@@ -67,10 +75,10 @@ def _version(text: str | bytes | None, architecture: dict[str, Any]) -> Version:
     text = architecture.get("keras_version") or text
     if not text:
         return Version(3, 0) if "module" in architecture else Version(2, 0)
-    match = re.match(r"(\d+)\.(\d+)(.*tf)?", _text(text))
+    match = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?(.*tf)?", _text(text))
     if not match:
         raise InputError(f"names no Keras version: {text!r}")
-    return Version(int(match[1]), int(match[2]), bool(match[3]))
+    return Version(int(match[1]), int(match[2]), bool(match[4]), int(match[3] or 0))
 
 
 def _text(value: str | bytes) -> str:
@@ -109,4 +117,6 @@ def _from_hdf5(file: Any, described: dict[str, Any] | None) -> Saved:
             for layer, group in groups.items()
         }
     version = _version(attributes.get("keras_version"), architecture)
-    return Saved(architecture, training, version, arrays, names)
+    backend = _text(attributes.get("backend", ""))
+    require(backend in _BACKENDS, f"was saved on the backend {backend!r}, which is not implemented")
+    return Saved(architecture, training, version, arrays, names, backend)

@@ -1,4 +1,4 @@
-"""Every way in which an older Keras differs from Keras 3, in one table."""
+"""Every way in which the Keras that saved a file differs from what we record, in one table."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,15 +9,33 @@ Options = dict[str, Any]
 ANY = ()
 DIALECT = "dialect"  # the class of the rows that set a field of `Dialect`
 _GATED = ("GRU", "LSTM", "GRUCell", "LSTMCell")
+_NORMALIZATION = ("BatchNormalization",)
+OLD_HARD_SIGMOID = "hard_sigmoid of Keras 2"  # no function of the user's can have this name
+# Before these versions, a file with such an activation means a function of the user's.
+ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
+    "swish": (2, 3), "silu": (2, 4), "gelu": (2, 4), "leaky_relu": (2, 4), "mish": (2, 13),
+}  # fmt: skip
 _OPTIMIZERS = ("SGD", "Adam", "RMSprop")
 
 
 class Difference(NamedTuple):
-    before: tuple[int, int]  # the first version that does not differ
+    before: tuple[int, ...]  # the first version that does not differ
     classes: tuple[str, ...]
     edit: Callable[[Options], Options]  # from the saved options to Keras 3's
     meaning: str = ""  # told to the user if the edit changes anything
     standalone_only: bool = False  # tf.keras of the same number did not differ
+    tensorflow_only: bool = False
+    since: tuple[int, ...] = ()  # the first version that differs
+
+    def applies_to(self, version: Version) -> bool:
+        # From 2.4 on, the standalone package was tf.keras.
+        in_tensorflow = version.in_tensorflow or version.number >= (2, 4)
+        excluded = self.standalone_only if in_tensorflow else self.tensorflow_only
+        return self.since <= version.number < self.before and not excluded
+
+
+def _with(**settings: Any) -> Callable[[Options], Options]:
+    return lambda options: options | settings
 
 
 def _without(*names: str) -> Callable[[Options], Options]:
@@ -30,7 +48,7 @@ def _renamed(old: str, new: str) -> Callable[[Options], Options]:
 
 def _old_hard_sigmoid(options: Options) -> Options:
     old = [key for key, value in options.items() if "activation" in key and value == "hard_sigmoid"]
-    return options | dict.fromkeys(old, "hard_sigmoid_keras2")
+    return options | dict.fromkeys(old, OLD_HARD_SIGMOID)
 
 
 def _one_axis(options: Options) -> Options:
@@ -50,6 +68,11 @@ def _epsilon_outside(options: Options) -> Options:
 def _frozen_penalty(options: Options) -> Options:
     frozen = options.get("trainable") is False
     return options | {key: None for key in options if frozen and key.endswith("_regularizer")}
+
+
+def _debiased(options: Options) -> Options:
+    """The kernel of these versions was fused for channels-last images only, on a CPU."""
+    return options if options.get("trainable") is False else options | {"fused_axes": [3]}
 
 
 def _time_decay(options: Options) -> Options:
@@ -83,7 +106,20 @@ DIFFERENCES = (
     ),
     Difference((3, 3), ("Embedding",), _without("input_length")),
     Difference((3, 0), ("LeakyReLU",), _renamed("alpha", "negative_slope")),
-    Difference((3, 0), ("BatchNormalization",), _one_axis),
+    Difference((3, 0), _NORMALIZATION, _one_axis),
+    Difference((3, 0), _NORMALIZATION, _with(fused_axes=[1, 3]), tensorflow_only=True),
+    Difference(
+        (2, 3),
+        _NORMALIZATION,
+        _debiased,
+        "Batch normalization's moving statistics continue from the saved ones. Keras 2.1.3 to "
+        "2.2.5 derived them from a hidden average, which the file does not hold.",
+        standalone_only=True,
+        since=(2, 1, 3),
+    ),
+    Difference(
+        (2, 4), _NORMALIZATION, _with(sample_variance=True), standalone_only=True, since=(2, 1, 4)
+    ),
     Difference((3, 0), ("Conv1D", "Conv2D"), _without("rank")),
     Difference((3, 0), _OPTIMIZERS, _renamed("lr", "learning_rate")),
     Difference((3, 0), (*_OPTIMIZERS, "AdamW"), _without("jit_compile", "is_legacy_optimizer")),
@@ -107,22 +143,25 @@ DIFFERENCES = (
         "clipnorm takes one norm over all gradients, as before Keras 2.4.",
         standalone_only=True,
     ),
-    Difference((2, 11), (DIALECT,), lambda fields: fields | {"mean_over_padding": True}),
+    Difference((2, 11), (DIALECT,), _with(mean_over_padding=True)),
     Difference((2, 3), (DIALECT,), _without("mean_over_padding"), standalone_only=True),
-    Difference((2, 4), (DIALECT,), lambda fields: fields | {"clips_probabilities": True}),
-    Difference(
-        (3, 0),
-        (DIALECT,),
-        lambda fields: fields | {"intersects_masks": True, "dropout_hides_logits": True},
-    ),
+    Difference((2, 4), (DIALECT,), _with(clips_probabilities=True)),
+    Difference((3, 0), (DIALECT,), _with(intersects_masks=True, dropout_hides_logits=True)),
+    Difference((2, 4), (DIALECT,), _with(frozen_statistics="batch"), standalone_only=True),
+    Difference((2, 1, 3), (DIALECT,), _with(frozen_statistics="updated"), standalone_only=True),
+    # TensorFlow 1 took the batch's statistics and 2 the moving ones; both call themselves 2.2.4-tf.
+    Difference((2, 3), (DIALECT,), _with(frozen_statistics="unknown"), tensorflow_only=True),
+    Difference((3, 4), (DIALECT,), _with(merges_drop_masks=True), since=(3, 0)),
+    Difference((3, 11), (DIALECT,), _with(given_masks_stay_local=True), since=(3, 0)),
+    Difference((3, 16, 1), (DIALECT,), _with(loops_drop_masks=True), since=(3, 16)),
+    Difference((4, 0), (DIALECT,), _with(states_hide_masks=True), since=(3, 0)),
 )
 
 
 def modernize(kind: str, options: Options, version: Version, notes: list[str]) -> Options:
     """The options that mean in Keras 3 what these meant in `version`."""
     for row in DIFFERENCES:
-        applies = version[:2] < row.before and not (row.standalone_only and version.in_tensorflow)
-        if applies and kind in (row.classes or (kind,)):
+        if row.applies_to(version) and kind in (row.classes or (kind,)):
             before, options = options, row.edit(options)
             if row.meaning and options != before and row.meaning not in notes:
                 notes.append(row.meaning)

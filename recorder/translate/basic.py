@@ -8,8 +8,10 @@ import numpy as np
 from nntr.errors import require
 from nntr.spec import basic
 from nntr.spec.base import Layer as Spec
+from recorder import oracles
 from recorder.framework import keras
 from recorder.plan import SEQUENCE, Run, Stored, Value, natural
+from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import Layer, activation_keys, layer_keys
 
@@ -61,7 +63,7 @@ def activation(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 def softmax(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     last = layer.axis in (-1, len(inputs[0].shape) - 1, [-1], (-1,))
     require(last, f"axis={layer.axis} is not implemented")
-    require(not inputs[0].mask, "a masked input is not implemented")
+    require(not masks.obeyed(c, inputs[0]), "a masked input is not implemented")
     return [activate(c, layer.name, keras.activations.softmax, inputs[0])]
 
 
@@ -88,8 +90,8 @@ def time_distributed(c: Context, layer: Layer, inputs: list[Value]) -> list[Valu
     inner = {"Dense": dense, "Activation": activation, "Dropout": switched_off}
     kind = type(layer.layer).__name__
     require(kind in inner, f"TimeDistributed({kind}) is not implemented")
-    c.note_lost_mask(layer, inputs[0])
-    return [y._replace(logits=None) for y in inner[kind](c, layer.layer, inputs)]
+    mask = masks.after_loop(c, layer, inputs[0])
+    return [y._replace(logits=None, mask=mask) for y in inner[kind](c, layer.layer, inputs)]
 
 
 @translates("Embedding", options="input_dim output_dim mask_zero")
@@ -107,7 +109,7 @@ def embedding(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     [y] = c.plan.add(
         spec, calling(twin), [x], [output], list(map(Stored, twin.weights)), twin.compute_mask
     )
-    return [y._replace(mask=(y.step,) * layer.mask_zero)]
+    return [masks.made_by(c, y, 0) if layer.mask_zero else y]
 
 
 @translates("Masking", options="mask_value")
@@ -116,7 +118,7 @@ def masking(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     x, twin = c.plan.arranged(inputs[0]), c.twin(layer, inputs[0].shape)
     spec = basic.Masking(name=layer.name, mask_value=float(layer.mask_value))
     [y] = c.plan.add(spec, calling(twin), [x], [(x.shape, x.axes)], None, twin.compute_mask)
-    return [y._replace(mask=(y.step,))]
+    return [masks.made_by(c, y, layer.mask_value)]
 
 
 @translates("Flatten", options="data_format")
@@ -164,47 +166,68 @@ def merging(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     first, rank = inputs[0], len(inputs[0].shape)
     require(all(len(x.shape) == rank for x in inputs), "broadcasting is not implemented")
     inputs = [c.plan.arranged(x, first.axes) for x in inputs]
-    masks = {x.mask for x in inputs}
+    unmasked = not any(x.mask for x in inputs)
     spec: Spec = basic.Addition(name=layer.name)
     if type(layer) is keras.layers.Concatenate:
         axis = layer.axis % rank
         require(axis, "joining along the batch is not implemented")
-        require(axis == rank - 1 or masks == {()}, "joining masked steps is not implemented")
+        require(axis == rank - 1 or unmasked, "joining masked steps is not implemented")
         spec = basic.Concat(name=layer.name, axis=first.axes.index(axis) + 1)
-    require(
-        len(masks) == 1 or not c.dialect.intersects_masks,
-        "merging different masks as Keras 2 did is not implemented",
-    )
     shapes = [x.shape for x in inputs]
     twin = c.twin(layer, shapes)
     [y] = c.plan.add(
         spec, lambda xs, mask: twin(xs), inputs, [(c.output_shape(twin, shapes), first.axes)]
     )
-    # A step is real if it is so in any input, and an input without a mask has no padding.
-    sources = dict.fromkeys(source for x in inputs for source in x.mask)
-    return [y._replace(mask=() if () in masks else tuple(sources))]
+    return [y._replace(mask=masks.merged(c, layer, inputs))]
 
 
-@translates("BatchNormalization", options="axis momentum epsilon synchronized")
+@translates(
+    *("BatchNormalization", oracles.Keras2BatchNormalization),
+    options="axis momentum epsilon synchronized fused_axes sample_variance",
+)
 def batch_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
-    learns = layer.trainable
-    require(not (learns and x.mask), "a masked input is not implemented")
-    require(
-        not (learns and c.call.keywords.get("training") is False),
-        "training=False is not implemented",
-    )
     require(layer.axis % len(x.shape), "axis=0 is not implemented")
-    twin = c.twin(layer, x.shape)
+    statistics = _statistics(c, layer)
+    on_batch = statistics != "moving"
+    require(not (on_batch and masks.obeyed(c, x)), "a masked input is not implemented")
+    # A momentum of 1 leaves the moving statistics as they are.
+    momentum = 1.0 if statistics == "batch" else layer.momentum
+    twin = c.twin(layer, x.shape, trainable=on_batch, momentum=momentum)
+    corrections = ()
+    if statistics == "updated" and isinstance(layer, oracles.Keras2BatchNormalization):
+        corrections = twin.corrections(len(x.shape))
+    if corrections:
+        c.plan.note(f"{layer.name}: the moving variance is corrected for bias, as in Keras 2.")
     spec = basic.BatchNormalization(
         epsilon=layer.epsilon,
-        momentum=layer.momentum,
+        momentum=momentum,
         axis=x.axes.index(layer.axis % len(x.shape)) + 1,
-        statistics="batch" if learns else "moving",
+        statistics="batch" if on_batch else "moving",
+        variance_corrections=corrections,
         **layer_keys(layer),
     )
     weights = [Stored(w) for w in (twin.moving_mean, twin.moving_variance, twin.gamma, twin.beta)]
-    return [_pointwise(c, spec, calling(twin, training=True), x, weights)]
+    y = _pointwise(c, spec, calling(twin, training=True), x, weights)
+    return [y._replace(mask=masks.handed_on(c, x))]
+
+
+def _statistics(c: Context, layer: Layer) -> str:
+    """What this call normalizes by, in the words of `Dialect.frozen_statistics`."""
+    if c.call.keywords.get("training") is False:
+        require(not layer.trainable, "training=False is not implemented")
+        return "moving"
+    if layer.trainable:
+        return "updated"
+    statistics = c.dialect.frozen_statistics
+    require(
+        statistics != "unknown",
+        "it is frozen, which means one thing in TensorFlow 1 and another in 2, and the file does "
+        "not say which saved it; load and save it with TensorFlow 2.2 or later",
+    )
+    if statistics != "moving":
+        c.plan.note(f"{layer.name} is frozen but uses the batch's statistics, as before Keras 2.4.")
+    return statistics
 
 
 @translates("LayerNormalization", options="axis epsilon")

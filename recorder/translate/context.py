@@ -3,29 +3,37 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nntr.errors import InputError, require
 from nntr.spec.base import Shape
 from recorder.calls import Call, FlatModel
 from recorder.framework import keras
+from recorder.masks import Padding
 from recorder.plan import Plan, Value
 from recorder.translate.options import Layer, copy
 
 
 class Dialect(NamedTuple):
-    """Where an older Keras gave the same model another meaning, and no layer can express it."""
+    """Where the Keras that saved a model gave it a meaning that no layer can express."""
 
     clips_probabilities: bool = False  # cross-entropy never sees the logits of a final activation
     intersects_masks: bool = False  # a merge keeps the steps that are real in all its inputs
     mean_over_padding: bool = False  # a masked loss is divided by all the steps
     dropout_hides_logits: bool = False  # even at rate 0
+    merges_drop_masks: bool = False
+    loops_drop_masks: bool = False  # recurrent and TimeDistributed layers hand no mask on
+    states_hide_masks: bool = False  # a layer with an initial state ignores its input's mask
+    given_masks_stay_local: bool = False  # a layer hands on its input's mask, not its argument
+    # What frozen batch normalization trains on: "updated" is the batch's, and moves the others.
+    frozen_statistics: Literal["moving", "batch", "updated", "unknown"] = "moving"
 
 
 class Context:
     def __init__(self, flat: FlatModel, dialect: Dialect) -> None:
         self.flat, self.dialect, self.plan = flat, dialect, Plan()
         self.twins: dict[int, tuple[Layer, Layer]] = {}  # (the caller's layer, our copy)
+        self.mask_makers: dict[str, Padding] = {}  # the steps so far that make a mask
         self.call: Call
 
     def twin(self, layer: Layer, shape: Any, **changes: Any) -> Layer:
@@ -36,13 +44,6 @@ class Context:
                 twin.build(shape)
             self.twins[id(layer)] = layer, twin
         return self.twins[id(layer)][1]
-
-    def note_lost_mask(self, layer: Layer, x: Value) -> None:
-        if x.mask and not layer.supports_masking:
-            self.plan.note(
-                "Masks pass through recurrent and TimeDistributed layers, "
-                f"though Keras {keras.__version__} drops them there."
-            )
 
     def output_shape(self, twin: Layer, shape: Any) -> Shape:
         with keras_errors():

@@ -17,7 +17,7 @@ from recorder.translate import recurrent, spatial  # noqa: F401
 from recorder.translate.context import TRANSLATIONS, Context
 from recorder.translate.options import Layer, nested, refusals
 
-_KEYWORDS = ("training", "timestep")
+_KEYWORDS = ("training", "timestep", "mask")  # Keras lets only a layer that obeys a mask take one
 
 
 def check_support(c: Context, drop_constraints: bool) -> None:

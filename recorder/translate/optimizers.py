@@ -78,7 +78,7 @@ def _rate_keys(rate: Any) -> dict[str, Any]:
     if not isinstance(rate, dict):
         return {"learning_rate": float(rate)}
     name, config = rate["class_name"], rate["config"]
-    stock = (rate.get("module") or "").startswith("keras")
+    stock = (rate.get("module") or "").startswith("keras.")
     require(
         stock and name in ("ExponentialDecay", "InverseTimeDecay"),
         f"the schedule {name} is not implemented",

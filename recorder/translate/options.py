@@ -69,7 +69,10 @@ def layer_keys(layer: Layer) -> dict[str, Any]:
 
 def refusals(layer: Layer, translated: tuple[str, ...]) -> Iterator[str]:
     """The layer's options that we neither translate nor know to be without effect."""
-    for option, value in layer.get_config().items():
+    config = layer.get_config()
+    if layer.activity_regularizer and not config.get("activity_regularizer"):
+        yield f"activity_regularizer={type(layer.activity_regularizer).__name__}"
+    for option, value in config.items():
         role = option.removesuffix("_regularizer")
         if option in ACTIVATION_OPTIONS:
             if not _described(function := getattr(layer, option)):

@@ -10,6 +10,7 @@ from recorder import oracles
 from recorder.framework import keras
 from recorder.oracles.dropout import MaskBesideInput
 from recorder.plan import SEQUENCE, Stored, Value, natural
+from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import (
     DROPOUT_OPTIONS,
@@ -85,7 +86,8 @@ def _loop_keys(c: Context, owner: Layer, rnn: Layer, masked: bool) -> tuple[str,
 def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     require(len(inputs[0].shape) == 3, f"needs (batch, time, features), not {inputs[0].shape}")
     x, *states = map(c.plan.arranged, inputs)
-    (kind, keys), *reverse = (_loop_keys(c, layer, rnn, bool(x.mask)) for rnn in _directions(layer))
+    mask = masks.obeyed_beside_state(c, layer, x) if states else masks.obeyed(c, x)
+    (kind, keys), *reverse = (_loop_keys(c, layer, rnn, bool(mask)) for rnn in _directions(layer))
     if reverse:
         mirrored = not keys["go_backwards"] and reverse == [(kind, keys | {"go_backwards": True})]
         require(
@@ -96,15 +98,11 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
             keys["return_sequences"] = False
         elif not keys["return_sequences"]:
             keys["last_output"] = "final_state"
-    c.note_lost_mask(layer, x)
+    output_mask = masks.after_loop(c, layer, x) if keys["return_sequences"] else ()
     if keys["zero_output_for_mask"] and any(
         rnn.unroll and rnn.go_backwards for rnn in _directions(layer)
     ):
         c.plan.note(f"{layer.name} is not unrolled, because Keras then zeroes the wrong steps.")
-    if x.mask and states:
-        c.plan.note(
-            f"{layer.name} obeys its input's mask, which Keras 3 omits beside an initial state."
-        )
 
     twin = c.twin(layer, x.shape)
     rnns = _directions(twin)
@@ -113,11 +111,11 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         each.supports_masking, each.compute_mask = True, lambda inputs, mask: None
     for rnn in rnns:
         # Unrolled, Keras zeroes the wrong steps of a masked backward pass.
-        rnn.unroll, rnn.use_cudnn = x.shape[1] <= LONGEST_UNROLLED and not x.mask, False
+        rnn.unroll, rnn.use_cudnn = x.shape[1] <= LONGEST_UNROLLED and not mask, False
     weights = [stored for rnn in rnns for stored in _cell_weights(rnn.cell) + _masks(rnn)]
     weights += [Stored(state) for rnn in rnns if rnn.stateful for state in rnn.states]
 
-    spec = LAYERS[kind](mask_from=x.mask, **keys)  # type: ignore[call-arg]
+    spec = LAYERS[kind](mask_from=mask, **keys)  # type: ignore[call-arg]
     shapes = spec.outputs([value.stored_shape for value in (x, *states)])
     sequences = keys["return_sequences"] * (2 if keys.get("merge_mode") == "none" else 1)
     outputs = [
@@ -129,7 +127,7 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         return twin(xs[0], mask=mask, **{"initial_state": xs[1:]} if states else {})
 
     ys = c.plan.add(spec, run, [x, *states], outputs, weights)
-    return [y._replace(mask=x.mask) if n < sequences else y for n, y in enumerate(ys)]
+    return [y._replace(mask=output_mask) if n < sequences else y for n, y in enumerate(ys)]
 
 
 @translates(

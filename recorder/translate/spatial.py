@@ -5,6 +5,7 @@ from typing import Any
 from nntr.errors import require
 from nntr.spec import spatial
 from recorder.plan import SEQUENCE, Axes, Stored, Value
+from recorder.translate import masks
 from recorder.translate.basic import activate, calling
 from recorder.translate.context import Context, translates
 from recorder.translate.options import Layer, layer_keys
@@ -81,7 +82,7 @@ def pooling(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 def global_pooling(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     x = _channels_first(c, layer, inputs[0])
     twin, kind = c.twin(layer, x.shape), type(layer).__name__
-    masked = x.mask if kind == "GlobalAveragePooling1D" else ()
+    masked = masks.obeyed(c, x) if kind == "GlobalAveragePooling1D" else ()
     spec = spatial.Pooling2D(
         name=layer.name,
         pooling="global_max" if "Max" in kind else "global_average",

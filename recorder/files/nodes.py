@@ -1,0 +1,112 @@
+"""The saved calls of a layer, which Keras names its inbound nodes, in either version's spelling."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nntr.errors import InputError, require
+from recorder.calls import TENSOR_KEYWORDS
+from recorder.files.description import plain, unknown_keys
+
+
+class Reference(NamedTuple):
+    """A tensor: one output of one call of a layer."""
+
+    layer: str
+    call: int
+    output: int
+
+
+class SavedCall(NamedTuple):
+    """Each tensor among the arguments is a Reference. All else is as it was saved."""
+
+    arguments: list[Any]
+    keywords: dict[str, Any]
+
+    def tensors(self) -> Iterator[Reference]:
+        return references([self.arguments, self.keywords])
+
+
+class LayerCall(NamedTuple):
+    """The arguments that a layer or a nested model may have."""
+
+    inputs: list[Reference]  # x, then any states
+    names: list[str]  # of the inputs, if they came as a dict
+    masks: list[Reference | None]  # one for each of the first inputs
+    training: bool | None
+
+
+def saved_call(node: Any) -> SavedCall:
+    if isinstance(node, dict) and isinstance(node.get("kwargs"), dict):
+        for key in unknown_keys(node, ("args", "kwargs")):
+            raise InputError(key)
+        return SavedCall(parsed(node["args"]), _parsed_values(node["kwargs"]))
+    # Keras 2 has the first argument alone, and repeats the keywords after each tensor in it.
+    repeated = list(_repeated_keywords(node))
+    require(all(each == repeated[0] for each in repeated), "arguments that differ by input")
+    return SavedCall([parsed(node)], _parsed_values(repeated[0]))
+
+
+def _is_keras2_tensor(value: Any) -> bool:
+    """[layer, call, output], and then perhaps the keywords. A constant stands for the output."""
+    listed = isinstance(value, list) and len(value) in (3, 4)
+    return listed and isinstance(value[0], str) and isinstance(value[1], int)
+
+
+def _repeated_keywords(value: Any) -> Iterator[dict[str, Any]]:
+    value = plain(value)
+    if _is_keras2_tensor(value):
+        yield dict(value[3]) if value[3:] else {}
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _repeated_keywords(item)
+
+
+def parsed(value: Any) -> Any:
+    """A piece of JSON, with a Reference for each tensor that it names."""
+    value = plain(value)
+    if _is_keras2_tensor(value):
+        return value[2] if value[0] == "_CONSTANT_VALUE" else Reference(*value[:3])
+    if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
+        return Reference(*plain(value["config"]["keras_history"]))
+    if isinstance(value, dict) and "class_name" not in value:
+        return _parsed_values(value)
+    return [parsed(item) for item in value] if isinstance(value, list) else value
+
+
+def _parsed_values(saved: dict[str, Any]) -> dict[str, Any]:
+    return {key: parsed(value) for key, value in saved.items()}
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    """In Keras's order, which is that of a dict's keys."""
+    if isinstance(value, dict) and "class_name" not in value:
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        for item in value:
+            yield from flattened(item)
+    else:
+        yield value
+
+
+def references(value: Any) -> Iterator[Reference]:
+    return (item for item in flattened(value) if isinstance(item, Reference))
+
+
+def layer_call(call: SavedCall) -> LayerCall:
+    """Raises InputError with the argument that a golden cannot express."""
+    keywords = dict(call.keywords)
+    require(len(call.arguments) <= 2, "a third positional argument")
+    named = [keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords]
+    given = [argument for argument in call.arguments + named if argument is not None]
+    inputs = list(flattened(given))
+    require(all(isinstance(x, Reference) for x in inputs), "a call on a constant")
+    masks = list(flattened(keywords.pop("mask", None)))
+    require(all(isinstance(mask, Reference | None) for mask in masks), "a constant mask")
+    require(not any(masks[len(inputs) :]), "more masks than inputs")
+    training = keywords.pop("training", None)
+    require(training in (None, False, True), "a tensor as the argument training")
+    if keywords.get("constants") is None:
+        keywords.pop("constants", None)
+    require(not keywords, ", ".join(f"the argument {name}" for name in keywords))
+    names = sorted(given[0]) if isinstance(given[0], dict) else []
+    return LayerCall(inputs, names, masks, None if training is None else bool(training))
