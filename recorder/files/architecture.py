@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nntr import limits
-from nntr.errors import require
+from nntr.errors import located, require
 from recorder.files.description import (
     INPUT_KEYS,
     MODEL_KEYS,
@@ -145,6 +145,9 @@ def _upstream(entries: dict[str, Entry], ends: list[str]) -> set[str]:
         name = names.pop()
         if name not in found:
             found.add(name)
-            for call in map(saved_call, entries[name].get("inbound_nodes", ())):
-                names += [x.layer for x in call.tensors()]
+            # Keras 2 writes this for some models that two other models share.
+            require(name in entries, f"a call on {name}, which is not among the model's layers")
+            with located(name):
+                calls = list(map(saved_call, entries[name].get("inbound_nodes", ())))
+            names += [x.layer for call in calls for x in call.tensors()]
     return found

@@ -88,5 +88,6 @@ def dtype_name(saved: Any) -> str:
     config = saved["config"]
     if config.get("mode"):
         return f"{config['mode']}_from_{config.get('source_name')}"
-    simple = class_name(saved) in ("DTypePolicy", "FloatDTypePolicy", "Policy")
-    return str(config["name"]) if simple and config.keys() == {"name"} else label(saved)
+    if class_name(saved) not in ("DTypePolicy", "FloatDTypePolicy", "Policy"):
+        return label(saved)
+    return " with ".join([str(config["name"]), *unknown_keys(config, ["name"])])

@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.logical_or": lambda x, y: ops.logical_or(x, y),
     "math.reduce_any": ops.any,
 }
+_NAMED_LIKE_LAYERS = ("Add", "Softmax")  # unlike those layers, the operations know no masks
 
 
 def operation_name(entry: Entry) -> str:
@@ -40,7 +41,7 @@ def operation_name(entry: Entry) -> str:
     bare = "module" not in entry and "trainable" not in entry["config"]
     stock = str(entry.get("module")).startswith(("keras.src.ops", "keras.ops"))
     name = str(entry["class_name"])
-    return name if stock or (bare and name in _FUNCTIONS) else ""
+    return name if stock or (bare and name in (*_FUNCTIONS, *_NAMED_LIKE_LAYERS)) else ""
 
 
 class Operation:

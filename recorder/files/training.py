@@ -12,6 +12,7 @@ from recorder.files.description import (
     is_stock,
     label,
     unknown_entry_keys,
+    unknown_keys,
 )
 from recorder.files.objects import Factory
 from recorder.framework import keras
@@ -26,6 +27,10 @@ _LOSS_FUNCTIONS = (
 )  # fmt: skip
 _LOSS_CLASSES = tuple(name.title().replace("_", "") for name in _LOSS_FUNCTIONS)
 _LOSS_NAMES = (*_LOSS_FUNCTIONS, *_LOSS_CLASSES, "mse", "MSE", "mae", "MAE", "bce", "BCE")
+# `choose` refuses the values of these that it does not implement.
+_LOSS_OPTIONS = (
+    "name", "dtype", "fn", "reduction", "from_logits", "axis", "label_smoothing", "ignore_class",
+)  # fmt: skip
 
 
 def unknown_losses(saved: Any) -> Iterator[str]:
@@ -37,6 +42,8 @@ def unknown_losses(saved: Any) -> Iterator[str]:
         yield label(saved)
     elif isinstance(saved, dict):
         yield from unknown_entry_keys(saved)
+        if saved["class_name"] != "function":
+            yield from unknown_keys(saved["config"], _LOSS_OPTIONS)
         try:
             choose(saved)
         except InputError as error:

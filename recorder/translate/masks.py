@@ -75,7 +75,7 @@ def merged(c: Context, layer: Layer, inputs: list[Value]) -> Mask:
     return tuple(sources) if len(masks) == len(inputs) else ()
 
 
-@translates(SameMask)
+@translates(SameMask, options="autocast")
 def same_mask(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     require(obeyed(c, x) == x.mask, "the argument mask of a nested model is not implemented")
