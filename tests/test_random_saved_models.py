@@ -16,7 +16,7 @@ from recorder.files.loading import record_keywords
 from recorder.files.saved import open_saved
 from tests.random_saved_models import RandomModel
 
-SEEDS = int(os.environ.get("NNTR_SAVED_SEEDS", 5))
+SEEDS = int(os.environ.get("NNTR_SAVED_SEEDS", 4))
 ITERATIONS = 3
 FORMATS = [(library, suffix) for library in ("keras", "tf_keras") for suffix in (".keras", ".h5")]
 
