@@ -106,9 +106,10 @@ def _ratio(measurement: Measurement) -> float:
 def _first_wrong(verdict: Verdict) -> list[dict[str, Any]]:
     graph, measurements = verdict.evidence.graph, verdict.measurements
     key, first = next(iter(measurements.mismatches.items()))
-    slots, spec = graph.slots, graph.node(first.layer).spec
+    node = graph.node(first.layer)
+    slots, spec = graph.slots, node.spec
     ratios = {key: _clean(values) for key, values in measurements.first_ratios.items()}
-    axis, gates = time_axis(spec, slots[key]), gate_names(spec, slots[key])
+    axis, gates = time_axis(spec, slots[key]), gate_names(node, slots[key])
     own: dict[str, Any] = {"title": first.address, "x": list(gates) or "last axis", "y": "row"}
     if axis is None:
         own["ratios"] = ratios[key].reshape(-1, (1, *slots[key].shape)[-1])
@@ -120,7 +121,7 @@ def _first_wrong(verdict: Verdict) -> list[dict[str, Any]]:
     steps = [largest_along(r, n) for k, r in ratios.items() if (n := time_axis(spec, slots[k]))]
     names = list(spec.gates())
     gated = [
-        largest_by_gate(r, len(names)) for k, r in ratios.items() if gate_names(spec, slots[k])
+        largest_by_gate(r, len(names)) for k, r in ratios.items() if gate_names(node, slots[k])
     ]
     if not (steps and gated):
         return [own]

@@ -11,7 +11,7 @@ from nntr.api import examine
 from nntr.candidates import candidate_for
 from nntr.errors import InputError, NotApplicable
 from nntr.options import VerifyOptions
-from nntr.report import count, report, scope, some
+from nntr.report import count, coverage, report, some
 
 SCOPE = "nntr"  # the property of a golden's test, in the JUnit file too, that says what was judged
 
@@ -94,7 +94,7 @@ class GoldenItem(pytest.Item):
         judged = "nothing"
         try:
             result = examine(self.path, self.suite.candidate, self.suite.options).result
-            judged = scope(result)
+            judged = coverage(result)
         except NotApplicable as error:
             pytest.skip(str(error))
         finally:

@@ -15,11 +15,11 @@ def report(result: Result) -> str:
     if result.candidate:
         heading += f" against {result.candidate}"
     if result.status != "mismatch":
-        heading += f": {count(result.checked, 'tensor')}, {scope(result)}"
+        heading += f": {count(result.checked, 'tensor')}, {coverage(result)}"
     return "\n".join([heading, *(f"  {line}" for line in _body(result))])
 
 
-def scope(result: Result) -> str:
+def coverage(result: Result) -> str:
     """What was judged, against what, how closely, and what the golden cannot show."""
     phases: list[str] = [phase for phase in result.phases if phase != "loss"]
     parts = [f"{some(phases or ['loss'])}{' only' * (len(phases) < 3)}"]

@@ -9,12 +9,12 @@ from nntr.errors import InputError, require
 from recorder.framework import keras
 from recorder.masks import read_mask
 
-Layer = Any
+KerasLayer = Any
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
 
 
 class Call(NamedTuple):
-    layer: Layer
+    layer: KerasLayer
     inputs: list[int]  # tensors by number: x, then any states
     outputs: list[int]
     keywords: dict[str, Any]  # those that are no inputs; a mask is a GivenMask
@@ -48,10 +48,12 @@ class FlatModel:
         self.input_names = [source.name for source in self.sources]
         self.output_names: list[str] = []
 
-    def consumers(self, tensor: int) -> list[Layer]:
+    def consumers(self, tensor: int) -> list[KerasLayer]:
         return [call.layer for call in self.calls if tensor in call.inputs]
 
-    def chain(self, layers: list[Layer], tensors: list[int], keywords: dict[str, Any]) -> list[int]:
+    def chain(
+        self, layers: list[KerasLayer], tensors: list[int], keywords: dict[str, Any]
+    ) -> list[int]:
         for layer in layers:
             tensors = self._call(layer, tensors, 1, keywords)
         return tensors
@@ -70,7 +72,7 @@ class FlatModel:
         return [numbers[id(y)] for y in outputs]
 
     def _call(
-        self, layer: Layer, tensors: list[int], outputs: int, keywords: dict[str, Any]
+        self, layer: KerasLayer, tensors: list[int], outputs: int, keywords: dict[str, Any]
     ) -> list[int]:
         if type(layer) is keras.Sequential:
             return self.chain(layer.layers, tensors, keywords)
@@ -82,7 +84,7 @@ class FlatModel:
         return self.calls[-1].outputs
 
 
-def _given_mask(layer: Layer, mask: Any, numbers: dict[int, int]) -> Any:
+def _given_mask(layer: KerasLayer, mask: Any, numbers: dict[int, int]) -> Any:
     try:
         require(not isinstance(layer, keras.Model), "the argument mask of a nested model")
         return read_mask(mask, numbers)
@@ -90,7 +92,7 @@ def _given_mask(layer: Layer, mask: Any, numbers: dict[int, int]) -> Any:
         raise InputError(f"not implemented: {layer.name}: {error}") from error
 
 
-def _is_functional(layer: Layer) -> bool:
+def _is_functional(layer: KerasLayer) -> bool:
     return isinstance(layer, keras.Function) and type(layer).__module__.startswith("keras.")
 
 
@@ -169,7 +171,7 @@ def _names(tensors: Any) -> list[str]:
     return [tensor._keras_history.operation.name for tensor in flat]
 
 
-def _chain_of(model: Any, input_shape: Any) -> tuple[Any, list[Layer]]:
+def _chain_of(model: Any, input_shape: Any) -> tuple[Any, list[KerasLayer]]:
     listed = isinstance(model, list | tuple)
     layers = list(model) if listed else model.layers
     if layers and isinstance(layers[0], keras.KerasTensor | keras.layers.InputLayer):

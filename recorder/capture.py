@@ -10,7 +10,7 @@ import numpy as np
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
 from recorder.framework import keras, tf
-from recorder.plan import Plan, Step, Stored, Tensor
+from recorder.plan import KerasWeight, Plan, Step, Tensor
 from recorder.translate.context import keras_errors
 
 
@@ -20,7 +20,7 @@ class Capture:
     def __init__(self, plan: Plan, graph: Graph, optimizer: Any, feeds: dict[str, Array]) -> None:
         self.graph, self.optimizer, self.feeds = graph, optimizer, feeds
         self.steps = [(step, graph.node(name)) for name, step in plan.steps.items()]
-        self.weights: dict[str, Stored] = {
+        self.weights: dict[str, KerasWeight] = {
             key: stored
             for step, node in self.steps
             for key, stored in zip(node.weights.values(), step.weights, strict=True)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from nntr.errors import InputError, require
-from nntr.spec.base import Layer, Shape, is_bias
-from nntr.spec.basic import Embedding
-from nntr.spec.recurrent import SRU
-from nntr.spec.spatial import Pooling2D
+from nntr.spec.base import LayerSpec, Shape, Weight
+from nntr.spec.basic import EmbeddingSpec
+from nntr.spec.recurrent import SRUSpec
+from nntr.spec.spatial import Pooling2DSpec
 from nntr.trace.base import Array
 from recorder.plan import Plan
 from recorder.translate.losses import Choice
@@ -22,24 +22,23 @@ Random = np.random.Generator
 SRU_DROPOUT = 0.25
 
 
-def draw_weight(random: Random, spec: Any, name: str, shape: Shape) -> Array:
+def draw_weight(random: Random, spec: LayerSpec, weight: Weight, shape: Shape) -> Array:
     """`shape` is the Keras variable's."""
-    if name.endswith("_mask"):
-        if isinstance(spec, SRU):
+    if weight.role == "mask":
+        if isinstance(spec, SRUSpec):
             return (random.random(shape) >= SRU_DROPOUT) / (1 - SRU_DROPOUT)
-        key = name.removeprefix("reverse_").removesuffix("_mask")
-        return random.random(shape) >= getattr(spec, f"{key}_rate")
-    if "state_" in name:
+        return random.random(shape) >= weight.drop_rate
+    if weight.role == "state" and spec.loops_over_time:
         return np.zeros(shape)
-    if name in ("gamma", "moving_variance"):
+    if weight.is_scale:
         return random.uniform(0.5, 1.5, shape)
-    if is_bias(name) or name == "moving_mean":
+    if weight.role in ("bias", "state"):
         return random.uniform(0.1, 0.5, shape) * np.where(random.random(shape) < 0.5, -1, 1)
-    fan_in = 3 if name == "table" else min(shape) if isinstance(spec, SRU) else prod(shape[:-1])
-    return random.uniform(-1, 1, shape) * np.sqrt(2 / max(fan_in, 2))
+    fan_in = min(shape) if isinstance(spec, SRUSpec) else prod(shape[:-1])
+    return random.uniform(-1, 1, shape) * np.sqrt(2 / (3 if spec.reads_indices else max(fan_in, 2)))
 
 
-def readers(plan: Plan, name: str) -> list[Layer]:
+def readers(plan: Plan, name: str) -> list[LayerSpec]:
     """The layers that see a model input's values, directly or merely rearranged."""
     carriers, found = {name}, []
     for step in plan.steps.values():
@@ -53,14 +52,15 @@ def readers(plan: Plan, name: str) -> list[Layer]:
 def draw_input(random: Random, plan: Plan, name: str, shape: Shape, whole: bool) -> Array:
     layers = readers(plan, name)
     if tokens := vocabulary(layers):
-        reserved = any(isinstance(layer, Embedding) and layer.mask_zero for layer in layers)
+        reserved = any(isinstance(layer, EmbeddingSpec) and layer.mask_zero for layer in layers)
         x = np.floor(random.uniform(min(reserved, tokens - 1), tokens, shape))
         x.flat[-1] = x.flat[x.size // 2]  # a repeated index
     else:
         x = np.floor(random.uniform(0, 4, shape)) if whole else random.uniform(-1, 1, shape)
     if (padding := _padding(layers)) is not None:
         averages = any(
-            isinstance(step.spec, Pooling2D) and step.spec.mask_from for step in plan.steps.values()
+            isinstance(step.spec, Pooling2DSpec) and step.spec.mask_from
+            for step in plan.steps.values()
         )
         _pad(x, padding, whole_row=not averages)  # Keras's masked average of no step is NaN
     return x.astype(np.float32)
@@ -71,13 +71,13 @@ def scaled(plan: Plan, name: str, x: Array, scale: float) -> Array:
     return np.where(x == _padding(readers(plan, name)), x, x * np.float32(scale))
 
 
-def _padding(layers: list[Layer]) -> float | None:
+def _padding(layers: list[LayerSpec]) -> float | None:
     values = (layer.padding_value() for layer in layers)
     return next((value for value in values if value is not None), None)
 
 
-def vocabulary(layers: list[Layer]) -> int:
-    return min((layer.in_dim for layer in layers if isinstance(layer, Embedding)), default=0)
+def vocabulary(layers: list[LayerSpec]) -> int:
+    return min((layer.in_dim for layer in layers if isinstance(layer, EmbeddingSpec)), default=0)
 
 
 def _pad(x: Array, value: float, whole_row: bool) -> None:

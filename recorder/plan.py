@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nntr.errors import require
 from nntr.spec import basic
-from nntr.spec.base import Layer, Shape
+from nntr.spec.base import LayerSpec, Shape
 from nntr.spec.ini_reader import RESERVED
 from nntr.trace.base import Array
 
@@ -56,7 +56,7 @@ class Value(NamedTuple):
         return [axis for axis in self.axes if axis and self.shape[axis] > 1]
 
 
-class Stored(NamedTuple):
+class KerasWeight(NamedTuple):
     """A weight of the INI, and how to cut it (or its gradient) from a Keras variable."""
 
     variable: Any
@@ -64,11 +64,11 @@ class Stored(NamedTuple):
 
 
 class Step(NamedTuple):
-    spec: Layer
+    spec: LayerSpec
     run: Run
     inputs: list[Value]
     outputs: list[Value]
-    weights: list[Stored]  # in the order of the INI's weights
+    weights: list[KerasWeight]  # in the order of the INI's weights
     make_mask: Callable[[Tensor], Tensor] | None
 
 
@@ -97,11 +97,11 @@ class Plan:
 
     def add(
         self,
-        spec: Layer,
+        spec: LayerSpec,
         run: Run,
         inputs: list[Value],
         outputs: Sequence[tuple[Shape, Axes]],
-        weights: list[Stored] | None = None,
+        weights: list[KerasWeight] | None = None,
         make_mask: Callable[[Tensor], Tensor] | None = None,
     ) -> list[Value]:
         name = self.fresh_name(spec.name)
@@ -118,11 +118,11 @@ class Plan:
         if x.axes == axes:
             return x
         if (x.step, x.output, axes) not in self._moved:
-            spec: Layer = basic.Flatten(name=f"{x.step}_flat")
+            spec: LayerSpec = basic.FlattenSpec(name=f"{x.step}_flat")
             if axes != natural(2):
                 idle = [n for n, axis in enumerate(x.axes, 1) if axis is None]
                 direction = tuple(x.axes.index(axis) + 1 if axis else idle.pop(0) for axis in axes)
-                spec = basic.Permute(name=f"{x.step}_permute", direction=direction)
+                spec = basic.PermuteSpec(name=f"{x.step}_permute", direction=direction)
             [self._moved[x.step, x.output, axes]] = self.add(
                 spec, unchanged, [x], [(x.shape, axes)]
             )

@@ -35,7 +35,7 @@ from recorder.translate.optimizers import STARTS_AFRESH, note_sparse_gradients, 
 DEFAULT_RATE = 0.01
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class RecordOptions(Struct, frozen=True, kw_only=True):
     """The keywords of `record`. docs/recording.md describes them."""
 
     inputs: Any = None
@@ -64,7 +64,7 @@ class Options(Struct, frozen=True, kw_only=True):
 class Setup:
     """Decides everything that the options leave open, and notes each change in the plan."""
 
-    def __init__(self, model: Any, flat: FlatModel, options: Options) -> None:
+    def __init__(self, model: Any, flat: FlatModel, options: RecordOptions) -> None:
         if options.data is not None:
             require(options.x is None and options.y is None, "give data, or x and y, not both")
             arrays = read_batch(options.data, options.batch)
@@ -197,7 +197,8 @@ class Setup:
                 )
                 kept.update(map(id, twin.weights))
         for name, step in self.plan.steps.items():
-            for weight, (variable, _) in zip(self.graph.node(name).weights, step.weights):
+            declared = self.graph.node(name).declared.values()
+            for weight, (variable, _) in zip(declared, step.weights):
                 if id(variable) not in kept:
                     kept.add(id(variable))
                     drawn = data.draw_weight(self.random, step.spec, weight, tuple(variable.shape))

@@ -13,7 +13,7 @@ from nntr.atomic import replacing
 from nntr.errors import Diverged, InputError, require
 from nntr.spec.graph import Graph
 from nntr.spec.ini_writer import format_ini
-from nntr.spec.losses import OnLogits
+from nntr.spec.losses import OnLogitsSpec
 from nntr.trace.base import Array, Frame
 from nntr.trace.info import InfoTrace, write_info
 from nntr.trace.weakness import weaknesses
@@ -21,7 +21,7 @@ from recorder.calls import flatten
 from recorder.capture import Capture
 from recorder.framework import keras, tf
 from recorder.ownership import SIGNATURE, golden_paths
-from recorder.preparation import Options, Setup
+from recorder.preparation import RecordOptions, Setup
 from recorder.scaling import avoid_saturation
 from recorder.translate.model import with_model_loss
 
@@ -44,9 +44,9 @@ def record(
     """Train a copy of `model`, and write every tensor of every iteration.
 
     `model` is a Keras model, or a list of layers that starts with `keras.Input`; or give `inputs`
-    and `outputs`. See `Options` for the other keywords. Bad input raises InputError.
+    and `outputs`. See `RecordOptions` for the other keywords. Bad input raises InputError.
     """
-    options = Options(**keywords)
+    options = RecordOptions(**keywords)
     info, ini = golden_paths(file_name, options.force)
     require(options.iteration >= 1, "there must be at least one iteration")
     require(options.seed >= 0, "the seed must not be negative")
@@ -60,7 +60,7 @@ def _write(setup: Setup, info: Path, ini: Path) -> Recording:
     graph, options, changes = setup.graph, setup.options, setup.plan.changes
     model = with_model_loss(setup.model, setup.plan)
     for loss in Graph(model).losses:
-        if isinstance(loss.spec, OnLogits):
+        if isinstance(loss.spec, OnLogitsSpec):
             changes.append(
                 f"{loss.inputs[0]} holds logits; a port may give what follows the final "
                 f"activation as {loss.outputs[1]}."

@@ -11,7 +11,7 @@ from nntr.cli import nntr as command
 from nntr.faults.catalogue import FAULTS
 from nntr.spec.graph import Graph
 from nntr.spec.ini_reader import parse_ini
-from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_VALUES, LAYERS, OPTIMIZERS
+from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_VALUES, LAYER_SPECS, OPTIMIZER_SPECS
 from recorder.cli import nntr_record
 from tests.support import ALL, GOLDENS, ROOT, run
 from tools import fault_table
@@ -76,7 +76,7 @@ def test_the_counts_are_current():
 
 def test_the_table_has_every_type_and_marks_every_extension():
     rows = [row for row in (DOCS / "layers.md").read_text().splitlines() if row.count("|") == 4]
-    for name in {*LAYERS, *OPTIMIZERS, *EXTENSION_KEYS, *EXTENSION_VALUES}:
+    for name in {*LAYER_SPECS, *OPTIMIZER_SPECS, *EXTENSION_KEYS, *EXTENSION_VALUES}:
         marks = {row.endswith("| extension |") for row in rows if f"`{name}`" in row.split("|")[2]}
         assert (name in EXTENSION_KEYS | EXTENSION_VALUES) in marks, name
 

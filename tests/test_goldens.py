@@ -6,7 +6,7 @@ import nntr
 from nntr.layers.activations import ACTIVATIONS
 from nntr.parity.lockstep import is_stable
 from nntr.spec.ini_writer import extensions
-from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_VALUES, LAYERS
+from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_VALUES, LAYER_SPECS
 from tests.support import ALL, GOLDENS, REVEALING, stem
 
 
@@ -31,7 +31,7 @@ def test_every_layer_type_activation_and_extension_has_a_golden():
     graphs = [nntr.load(golden).graph for golden in ALL]
     specs = [node.spec for graph in graphs for node in graph.nodes]
     unrecordable = {"identity", "multiout", "dropout", "constant_derivative"}
-    assert {spec.type for spec in specs} == set(LAYERS) - unrecordable
+    assert {spec.type for spec in specs} == set(LAYER_SPECS) - unrecordable
     keys = ("activation", "hidden_state_activation", "recurrent_activation")
     used = {getattr(spec, key, "none") for spec in specs for key in keys}
     assert used == {*ACTIVATIONS, "leaky_relu", "softmax"}

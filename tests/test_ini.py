@@ -10,7 +10,7 @@ import nntr
 from nntr.spec.graph import Graph, read_graph
 from nntr.spec.ini_reader import keys_of, parse_ini
 from nntr.spec.ini_writer import format_ini
-from nntr.spec.registry import LAYERS
+from nntr.spec.registry import LAYER_SPECS
 from tests.support import ALL, copy_golden, revealing, stem
 
 CLEAN = revealing("fork_and_join").with_suffix(".ini").read_text()
@@ -137,10 +137,10 @@ def test_what_we_write_reads_back_the_same(golden):
 
 
 KEYS = sorted(
-    {key for kind in LAYERS.values() for key in keys_of(kind)} | {"type", "batch_size", "loss"}
+    {key for kind in LAYER_SPECS.values() for key in keys_of(kind)} | {"type", "batch_size", "loss"}
 )
 NUMBERS = ["0", "1", "2", "-1", "3,3", "1:2:3", "2:2", "1e40"]
-VALUES = [*LAYERS, *NUMBERS, "true", "same", "causal", "cell", "cell(1)", "max", "relu"]
+VALUES = [*LAYER_SPECS, *NUMBERS, "true", "same", "causal", "cell", "cell(1)", "max", "relu"]
 
 
 @settings(max_examples=600)

@@ -116,6 +116,6 @@ def test_zoneout_at_rate_one_keeps_the_old_state_and_at_zero_takes_the_new():
 
 
 def test_every_layer_type_with_an_entry_has_an_implementation():
-    from nntr.spec.registry import LAYERS as SPECS
+    from nntr.spec.registry import LAYER_SPECS
 
-    assert set(LAYERS) == set(SPECS) - {"identity", "multiout"}
+    assert set(LAYERS) == set(LAYER_SPECS) - {"identity", "multiout"}

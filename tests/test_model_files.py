@@ -20,7 +20,7 @@ from recorder.files.loading import record_keywords
 from recorder.files.saved import Version, open_saved
 from recorder.files.versions import DIALECT, modernize
 from recorder.framework import keras
-from recorder.preparation import Options, Setup
+from recorder.preparation import RecordOptions, Setup
 from recorder.translate.context import Dialect
 from tests.support import BIN, assert_refused, keras_model, run
 
@@ -295,7 +295,7 @@ def test_a_saved_case_is_read_back_as_the_same_model(name, tmp_path):
         flatten(model, None, None, None),
         flatten(None, loaded["inputs"], loaded["outputs"], None),
     )
-    live, read = (Setup(None, flat, Options()) for flat in flats)
+    live, read = (Setup(None, flat, RecordOptions()) for flat in flats)
     assert [replace(layer, name="") for layer in read.model.layers] == [
         replace(layer, name="") for layer in live.model.layers
     ]

@@ -8,7 +8,7 @@ import pytest
 
 import nntr
 from nntr.layers import LAYERS
-from nntr.spec.recurrent import SRU, SRUCell
+from nntr.spec.recurrent import SRUCellSpec, SRUSpec
 from tests.support import GOLDENS, assert_refused, run
 
 
@@ -85,7 +85,7 @@ def test_the_five_sru_vectors(data):
     for case in cases:
         given = {name: np.full(t["shape"], t["fill"]) for name, t in case["inputs"].items()}
         both_ways = case["op"] == "sru_bi"
-        spec = SRUCell() if case["op"] == "sruCell" else SRU(bidirectional=both_ways)
+        spec = SRUCellSpec() if case["op"] == "sruCell" else SRUSpec(bidirectional=both_ways)
         x = given["x"].swapaxes(0, 1) if both_ways else given["x"]
         inputs = [x.reshape(len(x), 1, -1, x.shape[-1]), given["c0"][:, None, None]]
         weights = {"weight": given["w"], "bias": given["b"], "dropout_mask": given.get("mask", 1.0)}

@@ -13,6 +13,7 @@ from nntr.errors import NotApplicable, located, require, unknown
 from nntr.layers import LAYERS, Layer
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.signals import cleaning_up_on_signals
+from nntr.spec.base import LayerSpec
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame, Trace, iteration_slots
 from nntr.trace.info import InfoTrace, write_frames
@@ -82,7 +83,7 @@ def _classes(impl: str | Mapping[str, type]) -> Mapping[str, type]:
     return found
 
 
-class _UserLayer(Layer):
+class _UserLayer(Layer[LayerSpec]):
     """Gives the user's layer copies to work on, and checks the form of what it returns."""
 
     def __init__(self, graph: Graph, node: Node, kind: type) -> None:

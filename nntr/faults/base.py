@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
 from nntr.spec.base import Shape, is_bias
 from nntr.spec.graph import Graph, Node
-from nntr.spec.recurrent import Sequence
+from nntr.spec.recurrent import SequenceSpec
 from nntr.trace.base import Array
 
 Stage = Literal["forward", "backward", "update"]
@@ -39,7 +39,7 @@ class Site(NamedTuple):
     @property
     def steps(self) -> int:
         """How many steps the layer's own time loop takes."""
-        return self.x[2] if isinstance(self.spec, Sequence) else 1
+        return self.x[2] if isinstance(self.spec, SequenceSpec) else 1
 
     @property
     def parameters(self) -> dict[str, Shape]:

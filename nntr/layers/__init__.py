@@ -1,11 +1,11 @@
 """NumPy layers with hand-written backward passes, by INI type."""
 
 from nntr.layers import basic, losses, normalization, recurrent, spatial, sru
-from nntr.layers.base import Layer
+from nntr.layers.base import AnyLayer, Layer
 
 __all__ = ["LAYERS", "Layer"]
 
-LAYERS: dict[str, type[Layer]] = {
+LAYERS: dict[str, type[AnyLayer]] = {
     **dict.fromkeys(("input", "dropout", "flatten", "reshape"), basic.Reshape),
     "permute": basic.Permute,
     "repeat_vector": basic.RepeatVector,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,17 +17,22 @@ Slope = Callable[[Array, Array, Array | None], Array]  # (x, y, out) -> out, or 
 ONE = {np.dtype(kind): np.array(1, kind) for kind in (np.float16, np.float32, np.float64)}
 
 
+class Apply(Protocol):
+    def __call__(self, x: Array, /, out: Array) -> Array:
+        """Returns `out`, which may be x itself."""
+
+
 class Activation(NamedTuple):
-    apply: Callable[[Array, Array], Array]  # (x, out) -> out, which may be x itself
+    apply: Apply
     slope: Slope
     needs_input: bool = False  # otherwise `slope` reads y alone, and x may be overwritten
     curved: bool = True  # otherwise it is made of straight lines
 
     def __call__(self, x: Array) -> Array:
-        return self.apply(x, np.empty_like(x))
+        return self.apply(x, out=np.empty_like(x))
 
 
-def from_formula(function: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+def from_formula(function: Callable[[Array], Array]) -> Apply:
     def apply(x: Array, out: Array) -> Array:
         out[...] = function(x)
         return out
@@ -37,19 +42,20 @@ def from_formula(function: Callable[[Array], Array]) -> Callable[[Array, Array],
 
 def _sigmoid(x: Array, out: Array) -> Array:
     one = ONE[out.dtype]
-    np.exp(np.negative(x, out), out)
-    return np.divide(one, np.add(out, one, out), out)
+    np.exp(np.negative(x, out=out), out=out)
+    out += one
+    return np.divide(one, out, out=out)
 
 
 def _sigmoid_slope(x: Array, y: Array, out: Array | None) -> Array:
-    slope = np.subtract(ONE[y.dtype], y, out)
+    slope = np.subtract(ONE[y.dtype], y, out=out)
     slope *= y
     return slope
 
 
 def _tanh_slope(x: Array, y: Array, out: Array | None) -> Array:
-    square = np.square(y, out)
-    return np.subtract(ONE[y.dtype], square, square)
+    square = np.square(y, out=out)
+    return np.subtract(ONE[y.dtype], square, out=square)
 
 
 sigmoid = Activation(_sigmoid, _sigmoid_slope)

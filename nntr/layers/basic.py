@@ -6,10 +6,12 @@ import numpy as np
 
 from nntr.layers.activations import softmax
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.spec import basic
+from nntr.spec.base import LayerSpec
 from nntr.trace.base import Array
 
 
-class Reshape(Layer):
+class Reshape(Layer[LayerSpec]):
     """Every layer that leaves the values and their order alone, the input layer included."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
@@ -18,19 +20,19 @@ class Reshape(Layer):
         return [x.reshape(shape)], lambda dys: ([dys[0].reshape(x.shape)], {})
 
 
-class Permute(Layer):
+class Permute(Layer[basic.PermuteSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         axes = (0, *self.spec.direction)
         return [inputs[0].transpose(axes)], lambda dys: ([dys[0].transpose(np.argsort(axes))], {})
 
 
-class RepeatVector(Layer):
+class RepeatVector(Layer[basic.RepeatVectorSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         y = inputs[0].repeat(self.spec.steps, axis=2)
         return [y], lambda dys: ([dys[0].sum(axis=2, keepdims=True)], {})
 
 
-class FullyConnected(Layer):
+class FullyConnected(Layer[basic.FullyConnectedSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x], weight = inputs, weights["weight"]
         rows = x.reshape(-1, len(weight))
@@ -46,7 +48,7 @@ class FullyConnected(Layer):
         return [y.reshape(*x.shape[:3], -1)], back
 
 
-class Embedding(Layer):
+class Embedding(Layer[basic.EmbeddingSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x], table = inputs, weights["table"]
         known = (x[:, 0] >= 0) & (x[:, 0] < len(table))
@@ -56,42 +58,36 @@ class Embedding(Layer):
 
         def back(dys: list[Array]) -> Derivatives:
             gradient = np.zeros_like(table)
-            self.scatter(gradient, rows, dys[0])
+            np.add.at(gradient, rows, dys[0])
             return [np.zeros_like(x)], {"table": gradient}
 
         return [y], back
 
-    def scatter(self, gradient: Array, rows: Array, dy: Array) -> None:
-        np.add.at(gradient, rows, dy)
 
-
-class Masking(Layer):
+class Masking(Layer[basic.MaskingSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x] = inputs
         real = (x != np.float32(self.spec.mask_value)).any(axis=-1, keepdims=True)
         return [x * real], lambda dys: ([dys[0] * real], {})
 
 
-class ActivationLayer(Layer):
+class ActivationLayer(Layer[basic.ActivationSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x] = inputs
         if self.spec.activation == "softmax":
             y = softmax(x)
-            return [y], lambda dys: ([self.softmax_back(y, dys[0])], {})
+            return [y], lambda dys: ([y * (dys[0] - (dys[0] * y).sum(axis=-1, keepdims=True))], {})
         function = self.activations["activation"]
         y = function(x)
         return [y], lambda dys: ([dys[0] * function.slope(x, y, None)], {})
 
-    def softmax_back(self, y: Array, dy: Array) -> Array:
-        return y * (dy - (dy * y).sum(axis=-1, keepdims=True))
 
-
-class Addition(Layer):
+class Addition(Layer[basic.AdditionSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         return [sum(inputs[1:], inputs[0])], lambda dys: (dys * len(inputs), {})
 
 
-class Concat(Layer):
+class Concat(Layer[basic.ConcatSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         axis = self.spec.along(inputs[0].shape)
         cuts = list(accumulate(x.shape[axis] for x in inputs[:-1]))

@@ -4,13 +4,14 @@ import numpy as np
 
 from nntr.layers.activations import sigmoid, softmax, softplus
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.spec.losses import LossSpec
 from nntr.trace.base import Array
 
 # keras.config.epsilon() and its complement, as a float32 model rounds them.
 LOWEST, HIGHEST = float(np.float32(1e-7)), float(np.float32(1 - 1e-7))
 
 
-class Loss(Layer):
+class Loss(Layer[LossSpec]):
     def terms(self, y: Array, t: Array) -> tuple[Array, Array]:
         """New arrays of y's shape: each element's part of the summed loss, and its derivative."""
         raise NotImplementedError
@@ -31,7 +32,7 @@ class Loss(Layer):
         total, dy, factor = self.summed(y, t, None if mask is None else mask[:, None, :, None])
 
         def back(dys: list[Array]) -> Derivatives:
-            return [np.multiply(dy, factor * scale, dy)], {}
+            return [np.multiply(dy, factor * scale)], {}
 
         return [np.asarray(total * scale)], back
 

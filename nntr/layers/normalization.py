@@ -1,16 +1,19 @@
 """Batch and layer normalization: the same standardization over different axes."""
 
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
+from nntr.spec.basic import BatchNormalizationSpec, LayerNormalizationSpec, NormalizationSpec
 from nntr.trace.base import Array
 
 Axes = tuple[int, ...]
+Spec = TypeVar("Spec", bound=NormalizationSpec)
 
 
-class Normalization(Layer):
+class Normalization(Layer[Spec]):
     def moments(self, x: Array, over: Axes) -> tuple[Array, Array]:
         return x.mean(over, keepdims=True), x.var(over, keepdims=True)
 
@@ -40,7 +43,7 @@ class Normalization(Layer):
         return [gamma * standard + beta], back
 
 
-class BatchNormalization(Normalization):
+class BatchNormalization(Normalization[BatchNormalizationSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x] = inputs
         others = tuple(axis for axis in range(4) if axis != self.spec.along(x.shape))
@@ -64,7 +67,7 @@ class BatchNormalization(Normalization):
         return prod(count / (count - correction) for correction in self.spec.variance_corrections)
 
 
-class LayerNormalization(Normalization):
+class LayerNormalization(Normalization[LayerNormalizationSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x], over = inputs, tuple(set(self.spec.axis))
         others = tuple(axis for axis in range(4) if axis not in over)

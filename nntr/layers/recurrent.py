@@ -2,18 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from nntr.layers.activations import sigmoid, tanh
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
-from nntr.layers.cells import CELLS, CellOptions, CellWeights
+from nntr.layers.cells import CELLS
+from nntr.layers.cells.base import Cell, CellDerivatives, CellSettings, CellWeights
 from nntr.layers.scan import Blend, Scratch, State
-from nntr.spec.recurrent import ZoneoutLSTMCell
+from nntr.spec.recurrent import (
+    GRUBlockCellSpec,
+    RecurrentSpec,
+    SequenceSpec,
+    SingleStepSpec,
+    ZoneoutLSTMCellSpec,
+)
 from nntr.trace.base import Array
 
-SweepBack = Callable[[Array, State | None], tuple[Array, State, CellWeights]]
+MakeCell = Callable[[Array, CellWeights, CellSettings, list[Blend], Scratch], Cell[Any]]
+CellSpec = TypeVar("CellSpec", bound=RecurrentSpec | GRUBlockCellSpec)
+Spec = TypeVar("Spec", bound=RecurrentSpec)
 
 
 class Sweep(NamedTuple):
@@ -21,19 +30,19 @@ class Sweep(NamedTuple):
 
     h: Array
     final: State
-    back: SweepBack  # (dh, d_final) -> (dx, d_initial, gradients)
+    back: Callable[[Array, State | None], CellDerivatives]  # takes dh and d_final
 
 
-class CellLayout(Layer):
+class CellLayout(Layer[CellSpec]):
     """A layer that arranges its tensors for a cell."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: CellSpec) -> None:
         super().__init__(spec)
-        self.cell = CELLS[spec.cell]
+        self.make_cell: MakeCell = CELLS[spec.cell]
 
 
-class Recurrent(CellLayout):
-    def __init__(self, spec: Any) -> None:
+class Recurrent(CellLayout[Spec]):
+    def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.scratch: dict[str, Scratch] = defaultdict(Scratch)
         self.names = list(spec.cell_weights(1))
@@ -46,20 +55,12 @@ class Recurrent(CellLayout):
     def sweep(
         self, way: str, x: Array, w: CellWeights, initial: State | None, blends: list[Blend]
     ) -> Sweep:
-        options = CellOptions(
-            A=self.activations["hidden_state_activation"],
-            S=self.activations.get("recurrent_activation", sigmoid),
-            reset_after=self.spec.reset_after,
-        )
-        cell = self.cell(x, w, options, blends, self.scratch[way])
+        A = self.activations["hidden_state_activation"]
+        S = self.activations.get("recurrent_activation", sigmoid)
+        settings = CellSettings(A, S, squash=A, reset_after=self.spec.reset_after)
+        cell = self.make_cell(x, w, settings, blends, self.scratch[way])
         cell.forward(initial)
-
-        def back(dh: Array, d_final: State | None) -> tuple[Array, State, CellWeights]:
-            d_initial = cell.backward(dh, d_final)
-            dx, gradients = cell.gradients()
-            return dx, d_initial, gradients
-
-        return Sweep(cell.states[0], [state[-1].copy() for state in cell.states], back)
+        return Sweep(cell.states[0], [state[-1].copy() for state in cell.states], cell.derivatives)
 
     def blends(self, real: Array | None, dropout: Array | None) -> list[Blend]:
         """Padded steps hold every state. Dropout scales h alone."""
@@ -67,7 +68,7 @@ class Recurrent(CellLayout):
             if dropout is None:
                 return []
             real = np.ones_like(dropout)
-        blends = [Blend(real, 1 - real)] * self.cell.state_count
+        blends = [Blend(real, 1 - real)] * len(self.spec.states())
         if dropout is not None:
             blends[0] = Blend(real * dropout / (1 - self.spec.dropout_rate), 1 - real)
         return blends
@@ -81,11 +82,11 @@ def _boxed(states: State) -> list[Array]:
     return [state[:, None, None] for state in states]
 
 
-class Sequence(Recurrent):
+class Sequence(Recurrent[SequenceSpec]):
     """rnn, gru and lstm."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
-        spec, count = self.spec, self.cell.state_count
+        spec, count = self.spec, len(self.spec.states())
         initial = _flat(inputs[1:]) or [weights[name] for name in spec.running()]
         ways = spec.directions()
         passes = [
@@ -176,7 +177,7 @@ class Sequence(Recurrent):
         return sum(dxs[1:], dxs[0])
 
 
-class SingleStep(Recurrent):
+class SingleStep(Recurrent[SingleStepSpec]):
     """rnncell, grucell, lstmcell and zoneout_lstmcell: a sequence of one step."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
@@ -193,14 +194,14 @@ class SingleStep(Recurrent):
     def step_blends(self, weights: Weights, x: Array) -> list[Blend]:
         spec = self.spec
         masks = [weights[name][spec.timestep or 0][None] for name in spec.masks()]
-        if not isinstance(spec, ZoneoutLSTMCell):
+        if not isinstance(spec, ZoneoutLSTMCellSpec):
             return self.blends(None, masks[0] if masks else None)
         rates = (spec.hidden_state_zoneout_rate, spec.cell_state_zoneout_rate)
         masks = masks or [np.full((1, len(x), 1), 1 - rate, x.dtype) for rate in rates]
         return [Blend(keep, 1 - keep) for keep in masks]
 
 
-class GRUBlockCell(CellLayout):
+class GRUBlockCell(CellLayout[GRUBlockCellSpec]):
     """The GRU that resets first, with W stacked above R and the reset gate ahead of the update."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
@@ -213,14 +214,14 @@ class GRUBlockCell(CellLayout):
         matrix = np.hstack([swap_gates(weights["w_ru"]), weights["w_c"]])
         bias = np.hstack([swap_gates(weights["b_ru"]), weights["b_c"]])
         w = CellWeights(matrix[:width], matrix[width:], bias, np.zeros_like(bias))
-        cell = self.cell(x[None], w, CellOptions(tanh, sigmoid, False), [], Scratch())
+        settings = CellSettings(A=tanh, S=sigmoid, squash=tanh, reset_after=False)
+        cell = self.make_cell(x[None], w, settings, [], Scratch())
         cell.forward([h])
-        u, r, c = cell.y[0]
+        u, r, c = cell.gates[0]
 
         def back(dys: list[Array]) -> Derivatives:
-            [dh] = cell.backward(_flat(dys)[3][None], None)
-            dx, d = cell.gradients()
-            da, d_matrix = cell.flat[0], np.vstack([d.W, d.R])
+            dx, [dh], d = cell.derivatives(_flat(dys)[3][None], None)
+            da, d_matrix = cell.da.flat[0], np.vstack([d.W, d.R])
             gradients = {
                 "w_ru": swap_gates(d_matrix),
                 "w_c": d_matrix[:, 2 * units :],

@@ -1,7 +1,7 @@
 """The one loop over time. A cell supplies the step; the scan owns order, masks and memory."""
 
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from nntr.spec.base import Shape
 from nntr.trace.base import Array
 
 State = list[Array]  # h, then c for an LSTM; each (batch, units)
-Partials = dict[str, Array]  # a step's local derivatives, by the path that they belong to
+Local = TypeVar("Local", bound=NamedTuple)  # a step's local derivatives, by name
 BLOCK_VALUES = 1 << 15  # per gate, so that a block of steps stays in the processor's cache
 ALIGNED_FROM = 4096  # bytes
 
@@ -42,32 +42,35 @@ class Scratch:
         return self._buffers[key]
 
 
-class Scan:
-    """One pass in one direction. Sequences are (time, batch, units), in processing order."""
+class Scan(Generic[Local]):
+    """One pass in one direction. Sequences are (time, batch, units), in processing order.
+
+    `old`, `new` and `states` each hold one sequence per state. A step computes `new` from `old`.
+    `states` is `new` after any blend, and is the next step's `old`.
+    """
 
     state_count: ClassVar[int] = 1
 
     def __init__(self, shape: Shape, dtype: Any, blends: list[Blend], scratch: Scratch) -> None:
         self.steps, self.batch, self.units = shape
-        self.dtype, self.blends, self.scratch = dtype, blends, scratch
-        states = self.buffer("states", self.state_count, self.steps + 1, *shape[1:])
-        self.old, self.states = list(states[:, :-1]), list(states[:, 1:])
-        # What the cell computes, before any blend: its derivatives are taken there.
-        self.new = list(self.buffer("new", self.state_count, *shape)) if blends else self.states
+        self.dtype, self.blends, self._scratch = dtype, blends, scratch
+        history = self._buffer("history", self.state_count, self.steps + 1, *shape[1:])
+        self.old, self.states = list(history[:, :-1]), list(history[:, 1:])
+        self.new = list(self._buffer("new", self.state_count, *shape)) if blends else self.states
 
-    def buffer(self, name: str, *shape: int) -> Array:
-        return self.scratch(name, shape, self.dtype)
+    def _buffer(self, name: str, *shape: int) -> Array:
+        return self._scratch(name, shape, self.dtype)
 
     def step(self, t: int) -> None:
         """Compute `new` at t from `old` at t."""
         raise NotImplementedError
 
-    def partials(self, span: slice) -> Partials:
-        """The local derivatives of a block of steps at once, with time as the first axis."""
+    def local_derivatives(self, span: slice) -> Local:
+        """Those of a block of steps at once, with time as the first axis."""
         raise NotImplementedError
 
-    def step_back(self, t: int, d_new: State, *partials: Array) -> State:
-        """From the derivatives of `new` at t to those of `old`. It may overwrite slopes."""
+    def step_back(self, t: int, d_new: State, local: Local) -> State:
+        """From the derivatives of `new` at t to those of `old`, valid until the next call."""
         raise NotImplementedError
 
     def forward(self, initial: State | None) -> None:
@@ -81,20 +84,21 @@ class Scan:
     def backward(self, dy: Array, d_final: State | None) -> State:
         """From the derivatives of each step's first state, and of the last states, to the first."""
         carry = d_final or [np.zeros(dy.shape[1:], self.dtype)] * self.state_count
-        self.d_first = self.buffer("d_first", self.batch, self.units)
+        self._d_output = self._buffer("d_output", self.batch, self.units)
         block = max(1, BLOCK_VALUES // (self.batch * self.units))
         for end in range(self.steps, 0, -block):
             start = max(end - block, 0)
-            partials = [values[::-1] for values in self.partials(slice(start, end)).values()]
-            for t, *local in zip(range(end - 1, start - 1, -1), *partials):
+            of_block = self.local_derivatives(slice(start, end))
+            of_each_step = map(of_block._make, zip(*(values[::-1] for values in of_block)))
+            for t, local in zip(range(end - 1, start - 1, -1), of_each_step):
                 carry = self.retreat(t, dy[t], carry, local)
-            carry = [d.copy() for d in carry]  # it lies in this block's partials
-        return carry
+        return [d.copy() for d in carry]
 
-    def retreat(self, t: int, dy: Array, carry: State, partials: list[Array]) -> State:
-        d_state = [np.add(carry[0], dy, self.d_first), *carry[1:]]
+    def retreat(self, t: int, dy: Array, carry: State, local: Local) -> State:
+        """One step back: `carry` comes from step t + 1, and the result goes to step t - 1."""
+        d_state = [np.add(carry[0], dy, out=self._d_output), *carry[1:]]
         if not self.blends:
-            return self.step_back(t, d_state, *partials)
+            return self.step_back(t, d_state, local)
         d_new = [keep[t] * d for (keep, _), d in zip(self.blends, d_state)]
-        d_old = self.step_back(t, d_new, *partials)
+        d_old = self.step_back(t, d_new, local)
         return [old + hold[t] * d for old, (_, hold), d in zip(d_old, self.blends, d_state)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
 from nntr.spec.base import Shape
-from nntr.spec.spatial import Window
+from nntr.spec.spatial import ConvolutionSpec, Pooling2DSpec, Window
 from nntr.trace.base import Array
 
 
@@ -38,7 +38,7 @@ def overlay(d_patches: Array, window: Window, shape: Shape) -> Array:
     return padded[:, :, top : top + shape[2], left : left + shape[3]]
 
 
-class Convolution(Layer):
+class Convolution(Layer[ConvolutionSpec]):
     """conv2d, and conv1d as its case of height one."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
@@ -63,7 +63,7 @@ class Convolution(Layer):
         return [y.reshape(*y.shape[:2], *window.positions)], back
 
 
-class Pooling(Layer):
+class Pooling(Layer[Pooling2DSpec]):
     """Every form is a weighted sum over the window, with shares that add up to one."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:

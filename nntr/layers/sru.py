@@ -1,14 +1,21 @@
 """The Simple Recurrent Unit (Lei and Zhang, 2017), in Deeplearning4j's three layouts."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nntr.layers.activations import sigmoid
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
-from nntr.layers.scan import Partials, Scan, Scratch, State
+from nntr.layers.scan import Scan, Scratch, State
+from nntr.spec.recurrent import SRUSpec
 from nntr.trace.base import Array
 
 
-class Memory(Scan):
+class MemoryLocal(NamedTuple):
+    carry: Array  # ∂c'/∂c
+
+
+class Memory(Scan[MemoryLocal]):
     """c' = f·c + (1 - f)·u, the only part of an SRU that depends on the step before."""
 
     def __init__(self, u: Array, f: Array) -> None:
@@ -18,15 +25,15 @@ class Memory(Scan):
     def step(self, t: int) -> None:
         self.new[0][t] = self.f[t] * self.old[0][t] + self.inflow[t]
 
-    def partials(self, span: slice) -> Partials:
-        return {"carry": self.f[span]}
+    def local_derivatives(self, span: slice) -> MemoryLocal:
+        return MemoryLocal(carry=self.f[span])
 
-    def step_back(self, t: int, d_new: State, *partials: Array) -> State:
+    def step_back(self, t: int, d_new: State, local: MemoryLocal) -> State:
         self.dc[t] = d_new[0]
-        return [d_new[0] * partials[0]]
+        return [d_new[0] * local.carry]
 
 
-class SRU(Layer):
+class SRU(Layer[SRUSpec]):
     """h = r·n·tanh(c) + (1 - r)·x. The mask scales x, and in `sru_bi` it is also n."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:

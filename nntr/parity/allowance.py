@@ -12,7 +12,7 @@ from nntr.parity.distances import magnitudes, most_repeats
 from nntr.parity.noise import Strays
 from nntr.parity.replay import Reference
 from nntr.spec.graph import Graph, Node, Slot
-from nntr.spec.model import Adam, RMSprop
+from nntr.spec.model import AdamSpec, RMSpropSpec
 from nntr.trace.base import Array
 
 EPS = 2.0**-23
@@ -257,6 +257,6 @@ def _incoming(node: Node) -> list[str]:
 def _step_rounding(graph: Graph) -> float:
     """What rounding a decay to float32 does to 1 - decay, and so to the step."""
     optimizer = graph.model.optimizer
-    if isinstance(optimizer, Adam):
+    if isinstance(optimizer, AdamSpec):
         return EPS / (1 - max(optimizer.beta1, optimizer.beta2))
-    return EPS / (1 - optimizer.rho) if isinstance(optimizer, RMSprop) else 0.0
+    return EPS / (1 - optimizer.rho) if isinstance(optimizer, RMSpropSpec) else 0.0

@@ -4,8 +4,8 @@ import numpy as np
 
 from nntr.parity.distances import gap
 from nntr.parity.results import Check, Mismatch, Phase
-from nntr.spec.base import Layer
-from nntr.spec.graph import Graph, Slot
+from nntr.spec.base import LayerSpec
+from nntr.spec.graph import Graph, Node, Slot
 from nntr.trace.base import Array, address
 
 PHASES: dict[str, Phase] = {
@@ -27,17 +27,17 @@ def causal_order(graph: Graph) -> list[str]:
     return keys + [key for node in owners for key in node.weights.values()]
 
 
-def time_axis(spec: Layer, slot: Slot) -> int | None:
+def time_axis(spec: LayerSpec, slot: Slot) -> int | None:
     sequential = spec.loops_over_time or spec.mask_sources()
     if sequential and slot.kind in ("output", "dx") and slot.shape[spec.time_axis()] > 1:
         return spec.time_axis()
     return None
 
 
-def gate_names(spec: Layer, slot: Slot) -> tuple[str, ...]:
+def gate_names(node: Node, slot: Slot) -> tuple[str, ...]:
     """The gates along the tensor's last axis, if it has more than one."""
-    gated = slot.kind == "gradient" or (slot.kind == "weight" and spec.trains(slot.tensor))
-    return spec.gates() if gated and len(spec.gates()) > 1 else ()
+    gates, gated = node.spec.gates(), slot.kind in ("gradient", "weight")
+    return gates if gated and slot.tensor in node.gradients and len(gates) > 1 else ()
 
 
 def largest_along(errors: Array, axis: int) -> Array:
@@ -61,13 +61,13 @@ def describe(
     slack: float = 0.0,
 ) -> Mismatch:
     slot = graph.slots[key]
-    spec = graph.node(slot.layer).spec
+    node = graph.node(slot.layer)
     errors = np.nan_to_num(gap(got.astype(np.float64), expected, slack), nan=np.inf, posinf=np.inf)
     wrong = np.asarray(~(errors <= allowed))
     worst = np.unravel_index(
         np.argmax(errors / allowed if np.ndim(allowed) else errors), slot.shape
     )
-    axis, gates = time_axis(spec, slot), gate_names(spec, slot)
+    axis, gates = time_axis(node.spec, slot), gate_names(node, slot)
     # Tensors are reported as their users see them, without nntrainer's idle channel axis.
     shown = [
         n for n in range(len(slot.shape)) if len(slot.shape) < 4 or n != 1 or slot.shape[n] > 1

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nntr.layers import LAYERS, Layer
+from nntr.layers import LAYERS
 from nntr.layers.activations import Activation, from_formula
+from nntr.layers.base import AnyLayer
 from nntr.layers.losses import Loss
 from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence, Moment, Scope
@@ -63,7 +64,7 @@ def _coarse(exact: Activation) -> Activation:
     return exact._replace(apply=from_formula(lambda x: (exact(x) + 1) - 1))
 
 
-def _noisy_layer(graph: Graph, node: Node, manner: Manner) -> Layer:
+def _noisy_layer(graph: Graph, node: Node, manner: Manner) -> AnyLayer:
     layer = LAYERS[node.spec.type](node.spec)
     if isinstance(layer, Loss):
         factor = 1 + manner.seed / 7 + (manner.nudge < 0) / 3

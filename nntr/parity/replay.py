@@ -9,7 +9,7 @@ from nntr.parity.evidence import Evidence, Moment
 from nntr.spec.graph import gradient_key
 from nntr.trace.base import Frame
 from nntr.train.network import Network
-from nntr.train.optimizers import Optimizer
+from nntr.train.optimizers import AnyOptimizer
 
 
 class Reference(NamedTuple):
@@ -25,7 +25,9 @@ class Reference(NamedTuple):
 class Replay:
     """The network decides how: in float64, with rounding, or with a fault."""
 
-    def __init__(self, evidence: Evidence, network: Network, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, evidence: Evidence, network: Network, optimizer: AnyOptimizer | None
+    ) -> None:
         self.evidence, self.network, self.optimizer = evidence, network, optimizer
         self.steps: Frame = {}  # of the latest update
 

@@ -1,7 +1,7 @@
 """What every INI section and every layer has in common."""
 
 from math import prod
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -19,6 +19,26 @@ Elementwise = Literal[
     "softplus", "elu", "selu", "mish", "hard_sigmoid", "hard_sigmoid_keras2",
 ]  # fmt: skip
 ActivationName = Literal[Elementwise, "softmax"]
+Role = Literal["kernel", "recurrent", "bias", "state", "mask"]
+
+
+class Weight(NamedTuple):
+    """One of a layer's stored tensors. Code asks for its role, and never reads that from its name.
+
+    A kernel multiplies the input, and a recurrent one the state. A state is rewritten by the
+    forward pass, as moving statistics are. A mask is a stored draw of dropout.
+    """
+
+    role: Role
+    shape: Shape
+    first_bias: str = ""  # for a cell's second bias: the name of its first
+    forward_name: str = ""  # for a weight of the reverse direction: the name of the forward one's
+    is_scale: bool = False  # it is positive, and about 1: a normalization's gamma or variance
+    drop_rate: float = 0.0  # of a mask
+
+    @property
+    def learnable(self) -> bool:
+        return self.role in ("kernel", "recurrent", "bias")
 
 
 class Section(Struct, frozen=True, kw_only=True):
@@ -29,7 +49,7 @@ class Section(Struct, frozen=True, kw_only=True):
     spelled: ClassVar[tuple[str, ...]] = ()  # keys that are written even at their default
 
 
-class Layer(Section, frozen=True, kw_only=True):
+class LayerSpec(Section, frozen=True, kw_only=True):
     """A layer. Shapes are (N, C, H, W); by default the one input's shape is the output's."""
 
     name: str = ""
@@ -58,16 +78,13 @@ class Layer(Section, frozen=True, kw_only=True):
     def differentiable(self, output: int) -> bool:
         return True
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         """Every weight, in file order."""
         return {}
 
     def running(self) -> tuple[str, ...]:
-        """The weights that the forward pass rewrites."""
+        """The names of the weights whose role is `state`."""
         return ()
-
-    def trains(self, weight: str) -> bool:
-        return self.trainable and weight not in self.running() and not weight.endswith("_mask")
 
     def mask_sources(self) -> tuple[str, ...]:
         """The layers whose padding masks this one obeys."""
@@ -105,7 +122,7 @@ class Layer(Section, frozen=True, kw_only=True):
         return ""
 
 
-class Weighted(Layer, frozen=True, kw_only=True):
+class WeightedSpec(LayerSpec, frozen=True, kw_only=True):
     """A layer with weights, and the keys that change how they learn."""
 
     weight_decay: Amount = 0.0
@@ -120,24 +137,20 @@ class Weighted(Layer, frozen=True, kw_only=True):
     bias_l1: Amount = 0.0
     bias_l2: Amount = 0.0
 
-    def penalty(self, weight: str) -> tuple[float, float]:
+    def penalty(self, role: Role) -> tuple[float, float]:
         """Keras's (l1, l2) for a weight: part of the loss, and so of the stored gradient."""
-        if is_bias(weight):
+        if role == "bias":
             return self.bias_l1, self.bias_l2
-        if weight.endswith("weight_hh"):
+        if role == "recurrent":
             return self.recurrent_l1, self.recurrent_l2
         return self.kernel_l1, self.kernel_l2
 
-    def decay(self, weight: str) -> float:
+    def decay(self, role: Role) -> float:
         """nntrainer's multiple of a weight, added to its stored gradient before the update."""
-        if is_bias(weight):
+        if role == "bias":
             return self.bias_decay
         l2norm = self.weight_regularizer == "l2norm"
         return self.weight_decay + (self.weight_regularizer_constant if l2norm else 0.0)
-
-
-def is_bias(weight: str) -> bool:
-    return "bias" in weight or weight in ("beta", "b_ru", "b_c")
 
 
 def spell(shape: Shape) -> str:

@@ -6,10 +6,21 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from nntr.errors import require
-from nntr.spec.base import Amount, Axis, Count, Layer, Rate, Shape, Weighted, require_shape, spell
+from nntr.spec.base import (
+    Amount,
+    Axis,
+    Count,
+    LayerSpec,
+    Rate,
+    Shape,
+    Weight,
+    WeightedSpec,
+    require_shape,
+    spell,
+)
 
 
-class Input(Layer, frozen=True, kw_only=True):
+class InputSpec(LayerSpec, frozen=True, kw_only=True):
     type = "input"
     normalization: bool = False
     standardization: bool = False
@@ -19,7 +30,7 @@ class Input(Layer, frozen=True, kw_only=True):
         require(not self.standardization, "standardization = true is not implemented")
 
 
-class FullyConnected(Weighted, frozen=True, kw_only=True):
+class FullyConnectedSpec(WeightedSpec, frozen=True, kw_only=True):
     type = "fully_connected"
     unit: Count
     disable_bias: bool = False
@@ -27,12 +38,12 @@ class FullyConnected(Weighted, frozen=True, kw_only=True):
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         return [(*inputs[0][:3], self.unit)]
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
-        bias: dict[str, Shape] = {} if self.disable_bias else {"bias": (self.unit,)}
-        return {"weight": (inputs[0][3], self.unit), **bias}
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
+        bias = {} if self.disable_bias else {"bias": Weight("bias", (self.unit,))}
+        return {"weight": Weight("kernel", (inputs[0][3], self.unit)), **bias}
 
 
-class Embedding(Weighted, frozen=True, kw_only=True):
+class EmbeddingSpec(WeightedSpec, frozen=True, kw_only=True):
     type = "embedding"
     reads_indices = True
     in_dim: Count
@@ -44,14 +55,14 @@ class Embedding(Weighted, frozen=True, kw_only=True):
         require_shape("the indices", inputs[0], (batch, 1, 1, steps))
         return [(batch, 1, steps, self.out_dim)]
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
-        return {"table": (self.in_dim, self.out_dim)}
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
+        return {"table": Weight("kernel", (self.in_dim, self.out_dim))}
 
     def padding_value(self) -> float | None:
         return 0.0 if self.mask_zero else None
 
 
-class Masking(Layer, frozen=True, kw_only=True):
+class MaskingSpec(LayerSpec, frozen=True, kw_only=True):
     type = "masking"
     spelled = ("mask_value",)
     mask_value: Annotated[float, Meta(ge=-3e38, le=3e38)] = 0.0
@@ -64,7 +75,7 @@ class Masking(Layer, frozen=True, kw_only=True):
         return self.mask_value
 
 
-class Activation(Layer, frozen=True, kw_only=True):
+class ActivationSpec(LayerSpec, frozen=True, kw_only=True):
     type = "activation"
     spelled = ("activation",)
 
@@ -75,7 +86,7 @@ class Activation(Layer, frozen=True, kw_only=True):
         return self.activation if self.activation in ("sigmoid", "softmax") else ""
 
 
-class Dropout(Layer, frozen=True, kw_only=True):
+class DropoutSpec(LayerSpec, frozen=True, kw_only=True):
     type = "dropout"
     dropout_rate: Rate = 0.0
 
@@ -83,7 +94,7 @@ class Dropout(Layer, frozen=True, kw_only=True):
         require(not self.dropout_rate, "dropout_rate draws a random mask that no file can replay")
 
 
-class Identity(Layer, frozen=True, kw_only=True):
+class IdentitySpec(LayerSpec, frozen=True, kw_only=True):
     """Only wiring: it has no entry in a trace."""
 
     type = "identity"
@@ -92,20 +103,20 @@ class Identity(Layer, frozen=True, kw_only=True):
         return None
 
 
-class Multiout(Layer, frozen=True, kw_only=True):
+class MultioutSpec(LayerSpec, frozen=True, kw_only=True):
     """Only wiring: it has no entry in a trace."""
 
     type = "multiout"
 
 
-class Flatten(Layer, frozen=True, kw_only=True):
+class FlattenSpec(LayerSpec, frozen=True, kw_only=True):
     type = "flatten"
 
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         return [(inputs[0][0], 1, 1, prod(inputs[0][1:]))]
 
 
-class Reshape(Layer, frozen=True, kw_only=True):
+class ReshapeSpec(LayerSpec, frozen=True, kw_only=True):
     type = "reshape"
     target_shape: Annotated[tuple[int, ...], Meta(min_length=1, max_length=4)]
 
@@ -119,7 +130,7 @@ class Reshape(Layer, frozen=True, kw_only=True):
         return [(batch, *target)]
 
 
-class Permute(Layer, frozen=True, kw_only=True):
+class PermuteSpec(LayerSpec, frozen=True, kw_only=True):
     type = "permute"
     direction: tuple[Axis, ...]
 
@@ -128,7 +139,7 @@ class Permute(Layer, frozen=True, kw_only=True):
         return [tuple(inputs[0][axis] for axis in (0, *self.direction))]
 
 
-class RepeatVector(Layer, frozen=True, kw_only=True):
+class RepeatVectorSpec(LayerSpec, frozen=True, kw_only=True):
     type = "repeat_vector"
     steps: Count
 
@@ -138,7 +149,7 @@ class RepeatVector(Layer, frozen=True, kw_only=True):
         return [(batch, 1, self.steps, width)]
 
 
-class Addition(Layer, frozen=True, kw_only=True):
+class AdditionSpec(LayerSpec, frozen=True, kw_only=True):
     type = "addition"
 
     def input_counts(self) -> None:
@@ -150,7 +161,7 @@ class Addition(Layer, frozen=True, kw_only=True):
         return inputs[:1]
 
 
-class Concat(Layer, frozen=True, kw_only=True):
+class ConcatSpec(LayerSpec, frozen=True, kw_only=True):
     type = "concat"
     axis: Axis | None = None
 
@@ -168,9 +179,15 @@ class Concat(Layer, frozen=True, kw_only=True):
         return [(*before, sum(shape[axis] for shape in inputs), *after)]
 
 
-class BatchNormalization(Weighted, frozen=True, kw_only=True):
-    type = "batch_normalization"
+class NormalizationSpec(WeightedSpec, frozen=True, kw_only=True):
     epsilon: Amount = 0.001
+
+    def scale_and_shift(self, shape: Shape) -> dict[str, Weight]:
+        return {"gamma": Weight("kernel", shape, is_scale=True), "beta": Weight("bias", shape)}
+
+
+class BatchNormalizationSpec(NormalizationSpec, frozen=True, kw_only=True):
+    type = "batch_normalization"
     momentum: Rate = 0.99
     axis: Axis | None = None
     statistics: Literal["batch", "moving"] = "batch"
@@ -180,19 +197,19 @@ class BatchNormalization(Weighted, frozen=True, kw_only=True):
     def along(self, shape: Shape) -> int:
         return self.axis or (1 if shape[1] > 1 else 3)
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         shape = (inputs[0][self.along(inputs[0])],)
-        return dict.fromkeys((*self.running(), "gamma", "beta"), shape)
+        moving = Weight("state", shape), Weight("state", shape, is_scale=True)
+        return dict(zip(self.running(), moving)) | self.scale_and_shift(shape)
 
     def running(self) -> tuple[str, ...]:
         return ("moving_mean", "moving_variance")
 
 
-class LayerNormalization(Weighted, frozen=True, kw_only=True):
+class LayerNormalizationSpec(NormalizationSpec, frozen=True, kw_only=True):
     type = "layer_normalization"
     axis: Annotated[tuple[Axis, ...], Meta(min_length=1)]
     epsilon: Amount = 0.001
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
-        shape = tuple(inputs[0][axis] for axis in sorted(set(self.axis)))
-        return {"gamma": shape, "beta": shape}
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
+        return self.scale_and_shift(tuple(inputs[0][axis] for axis in sorted(set(self.axis))))

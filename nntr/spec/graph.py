@@ -2,18 +2,18 @@
 
 from math import prod
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from nntr import limits
 from nntr.errors import InputError, located, require, unknown
-from nntr.spec.base import Layer, Shape, Weighted, spell
-from nntr.spec.basic import Input
+from nntr.spec.base import LayerSpec, Shape, Weight, WeightedSpec, spell
+from nntr.spec.basic import InputSpec
 from nntr.spec.ini_reader import read_ini
-from nntr.spec.losses import Loss, OnLogits
+from nntr.spec.losses import LossSpec, OnLogitsSpec
 from nntr.spec.model import Model
-from nntr.spec.recurrent import TimestepGRUCell
+from nntr.spec.recurrent import TimestepGRUCellSpec
 from nntr.spec.wiring import Wired, wire
 
 Kind = Literal["input", "label", "output", "loss", "gradient", "dx", "weight"]
@@ -42,16 +42,26 @@ class Node(Struct, eq=False):
     """A layer in its place. The strings in its lists and tables are slot keys."""
 
     name: str
-    spec: Layer
+    spec: LayerSpec
     inputs: list[str]
     outputs: list[str] = field(default_factory=list)
     derivatives: list[str] = field(default_factory=list)  # one dx per input, then the extras
     consumers: list[list[str]] = field(default_factory=list)  # per output, the dx that sum to dy
     weights: dict[str, str] = field(default_factory=dict)  # by the weight's own name
+    declared: dict[str, Weight] = field(default_factory=dict)  # the same weights' roles
     gradients: dict[str, str] = field(default_factory=dict)
     stores_weights: bool = True  # false for a later user of shared weights
     penalty: str = ""
     masks: list[MaskSource] = field(default_factory=list)
+
+
+class Learning(NamedTuple):
+    """How one trained weight is regularized and clipped."""
+
+    penalty: tuple[float, float]  # Keras's l1 and l2
+    decay: float  # nntrainer's
+    clip_grad_by_norm: float
+    variable: str  # the key of the first weight of its Keras variable, which holds both biases
 
 
 def gradient_key(weight: str) -> str:
@@ -66,7 +76,7 @@ class Graph:
         self.labels: list[str] = []
         self.unstored: set[str] = set()  # tensors that no golden holds
         self.optional: list[str] = []  # those of them that a candidate may give
-        self.trained: dict[str, Weighted] = {}  # the layer of each weight that the optimizer moves
+        self.trained: dict[str, Learning] = {}  # the weights that the optimizer moves
         self._named: dict[str, Node] = {}
         self._sections = {layer.name.lower(): layer for layer in model.layers}
         self._first_users: dict[str, Node] = {}
@@ -78,7 +88,7 @@ class Graph:
                 node.masks = [self._mask(node, name) for name in node.spec.mask_sources()]
         self.inputs = self._inputs()
         self.weights = [slot.key for slot in self.slots.values() if slot.kind == "weight"]
-        self.losses = [node for node in self.nodes if isinstance(node.spec, Loss)]
+        self.losses = [node for node in self.nodes if isinstance(node.spec, LossSpec)]
         # The model's outputs that are a sigmoid or a softmax, with that function's name.
         ends = {loss.inputs[0] for loss in self.losses}
         self.probabilities = {
@@ -95,7 +105,7 @@ class Graph:
         slot = self.slots[key]
         if slot.kind == "weight":
             return key in self.trained
-        return slot.kind == "dx" or not isinstance(self.node(slot.layer).spec, Input)
+        return slot.kind == "dx" or not isinstance(self.node(slot.layer).spec, InputSpec)
 
     def shapes(self, keys: list[str]) -> list[Shape]:
         return [self.slots[key].shape for key in keys]
@@ -126,7 +136,7 @@ class Graph:
         if (counts := spec.input_counts()) and len(shapes) not in counts:
             raise InputError(f"takes {' or '.join(map(str, counts))} inputs, not {len(shapes)}")
 
-        is_loss = isinstance(spec, Loss)
+        is_loss = isinstance(spec, LossSpec)
         node.outputs = self._numbered(name, "loss" if is_loss else "output", spec.outputs(shapes))
         node.consumers = [] if is_loss else [[] for _ in node.outputs]
         node.derivatives = self._numbered(name, "dx", shapes)
@@ -136,12 +146,12 @@ class Graph:
             node.derivatives.append(self._slot(name, extra, "dx", shape))
         limits.within(limits.TENSOR_VALUES, spec.workspace(shapes), "working values")
         if is_loss:
-            if isinstance(spec, OnLogits):
+            if isinstance(spec, OnLogitsSpec):
                 self.optional.append(self._slot(name, "probabilities", "output", shapes[0]))
                 node.outputs.append(self.optional[-1])
             self.unstored.update(node.derivatives + node.outputs[1:])
             node.inputs.append(self._label(name, shapes[0]))
-        elif isinstance(spec, TimestepGRUCell):
+        elif isinstance(spec, TimestepGRUCellSpec):
             self.unstored.update(node.derivatives[1:])
         self._add_weights(node, spec.weights(shapes))
         self.nodes.append(node)
@@ -154,8 +164,8 @@ class Graph:
         require(held == shape, f"one label cannot serve {spell(held)} and {spell(shape)}")
         return self.labels[-1]
 
-    def _add_weights(self, node: Node, shapes: dict[str, Shape]) -> None:
-        spec = node.spec
+    def _add_weights(self, node: Node, declared: dict[str, Weight]) -> None:
+        spec, node.declared = node.spec, declared
         owner = spec.shared_from.lower() or node.name.lower()
         if spec.shared_from:
             if owner not in self._sections:
@@ -164,27 +174,27 @@ class Graph:
             require(root in ("", owner), f"shared_from must name {root}, which owns the weights")
         first = self._first_users.setdefault(owner, node)
         if first is not node:
-            held = {name: self.slots[key].shape for name, key in first.weights.items()}
-            require(held == shapes, f"its weights differ in shape from those of [{first.name}]")
+            alike = _shapes(first.declared) == _shapes(declared)
+            require(alike, f"its weights differ in shape from those of [{first.name}]")
             require(
                 first.spec.trainable == spec.trainable, f"trainable differs from [{first.name}]"
             )
             require(not spec.running(), "sharing moving statistics or state is not implemented")
-            if isinstance(spec, Weighted) and isinstance(first.spec, Weighted):
+            if isinstance(spec, WeightedSpec) and isinstance(first.spec, WeightedSpec):
                 require(
-                    _learning(spec, shapes) == _learning(first.spec, shapes),
+                    _learning(spec, first) == _learning(first.spec, first),
                     f"decay, clipping or regularizers differ from [{first.name}]",
                 )
             node.weights, node.gradients = first.weights, first.gradients
             node.stores_weights = False
             return
-        for name, shape in shapes.items():
-            assert isinstance(spec, Weighted)
-            node.weights[name] = self._slot(node.name, name, "weight", shape)
-            if spec.trains(name):
-                node.gradients[name] = self._slot(node.name, name, "gradient", shape)
-                self.trained[node.weights[name]] = spec
-                if any(spec.penalty(name)):
+        for name, weight in declared.items():
+            node.weights[name] = self._slot(node.name, name, "weight", weight.shape)
+        if isinstance(spec, WeightedSpec) and spec.trainable:
+            for name, learning in _learning(spec, node).items():
+                node.gradients[name] = self._slot(node.name, name, "gradient", declared[name].shape)
+                self.trained[node.weights[name]] = learning
+                if any(learning.penalty):
                     node.penalty = self._slot(node.name, "penalty", "loss", ())
 
     def _mask(self, node: Node, name: str) -> MaskSource:
@@ -210,8 +220,22 @@ class Graph:
         return [fed[name] for name in listed]
 
 
-def _learning(spec: Weighted, weights: dict[str, Shape]) -> object:
-    return spec.clip_grad_by_norm, [(spec.decay(name), spec.penalty(name)) for name in weights]
+def _shapes(weights: dict[str, Weight]) -> dict[str, Shape]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def _learning(spec: WeightedSpec, node: Node) -> dict[str, Learning]:
+    """Of each of the node's learnable weights, under the keys of `spec`."""
+    return {
+        name: Learning(
+            spec.penalty(weight.role),
+            spec.decay(weight.role),
+            spec.clip_grad_by_norm,
+            node.weights[weight.first_bias or name],
+        )
+        for name, weight in node.declared.items()
+        if weight.learnable
+    }
 
 
 def read_graph(ini: Path) -> Graph:

@@ -13,10 +13,10 @@ from msgspec.structs import FieldInfo
 
 from nntr import limits
 from nntr.errors import InputError, located, require, unknown
-from nntr.spec.base import Layer, Section
-from nntr.spec.model import Model, Optimizer, Settings
-from nntr.spec.recurrent import TimestepGRUCell
-from nntr.spec.registry import LAYERS, OPTIMIZERS
+from nntr.spec.base import LayerSpec, Section
+from nntr.spec.model import Model, OptimizerSpec, Settings
+from nntr.spec.recurrent import TimestepGRUCellSpec
+from nntr.spec.registry import LAYER_SPECS, OPTIMIZER_SPECS
 
 Keys = dict[str, str]
 S = TypeVar("S", bound=Section)
@@ -76,12 +76,12 @@ def _sections(lines: list[str]) -> dict[str, Keys]:
     }
 
 
-def _optimizer(special: dict[str, Keys]) -> Optimizer:
+def _optimizer(special: dict[str, Keys]) -> OptimizerSpec:
     model, keys = special["model"], special.get("optimizer", {})
     old_form = {
         key: model.pop(key)
         for key in list(model)
-        if key == "optimizer" or any(key in keys_of(kind) for kind in OPTIMIZERS.values())
+        if key == "optimizer" or any(key in keys_of(kind) for kind in OPTIMIZER_SPECS.values())
     }
     require(not (old_form and keys), "the optimizer is set both in [model] and in [optimizer]")
     keys = keys or {"type" if key == "optimizer" else key: text for key, text in old_form.items()}
@@ -92,25 +92,25 @@ def _optimizer(special: dict[str, Keys]) -> Optimizer:
         require(not schedule.keys() & keys.keys(), "repeats a key of the optimizer")
     with located("[optimizer]"):
         name = keys.pop("type", "adam").lower()
-        if name not in OPTIMIZERS:
-            raise unknown("optimizer", name, OPTIMIZERS)
-        return _build(OPTIMIZERS[name], keys | schedule)
+        if name not in OPTIMIZER_SPECS:
+            raise unknown("optimizer", name, OPTIMIZER_SPECS)
+        return _build(OPTIMIZER_SPECS[name], keys | schedule)
 
 
-def _layer(name: str, keys: Keys) -> Layer:
+def _layer(name: str, keys: Keys) -> LayerSpec:
     with located(f"[{name}]"):
         require(re.fullmatch(r"\w[\w./ -]*", name), "a name takes letters, digits and - _ . /")
         require("type" in keys, "type is missing")
         type_name = keys.pop("type").lower()
-        if type_name not in LAYERS:
-            raise unknown("layer type", type_name, LAYERS)
-        kind = LAYERS[type_name]
+        if type_name not in LAYER_SPECS:
+            raise unknown("layer type", type_name, LAYER_SPECS)
+        kind = LAYER_SPECS[type_name]
         if (
             type_name == "grucell"
             and "timestep" in keys
             and "," not in keys.get("input_layers", "")
         ):
-            kind = TimestepGRUCell
+            kind = TimestepGRUCellSpec
             # In this form, `none` asks for the default activation.
             keys = {k: v for k, v in keys.items() if "_activation" not in k or v.lower() != "none"}
         return _build(kind, keys, name=name)

@@ -5,7 +5,7 @@ import numpy as np
 from nntr.spec.base import Section
 from nntr.spec.ini_reader import keys_of
 from nntr.spec.model import Model
-from nntr.spec.recurrent import Sequence
+from nntr.spec.recurrent import SequenceSpec
 from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_KEYS_OF, EXTENSION_VALUES
 
 
@@ -28,7 +28,7 @@ def extensions(model: Model) -> list[str]:
         keys = _keys(section)
         used |= keys.keys() & (EXTENSION_KEYS | EXTENSION_KEYS_OF.get(section.type, set()))
         used |= EXTENSION_VALUES & {v for k, v in keys.items() if k == "type" or "activation" in k}
-        if isinstance(section, Sequence) and len(section.input_layers) > 1:
+        if isinstance(section, SequenceSpec) and len(section.input_layers) > 1:
             used.add("initial state")
     return sorted(used)
 

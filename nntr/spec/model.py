@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from nntr.errors import require
-from nntr.spec.base import Amount, Count, Decay, Index, Layer, Section
+from nntr.spec.base import Amount, Count, Decay, Index, LayerSpec, Section
 
 
-class Optimizer(Section, frozen=True, kw_only=True):
+class OptimizerSpec(Section, frozen=True, kw_only=True):
     spelled = ("learning_rate",)
     learning_rate: Amount = 0.001
     decay_rate: Amount | None = None
@@ -27,14 +27,14 @@ class Optimizer(Section, frozen=True, kw_only=True):
         require(clips <= 1, "give only one of clipnorm, global_clipnorm and clipvalue")
 
 
-class SGD(Optimizer, frozen=True, kw_only=True):
+class SGDSpec(OptimizerSpec, frozen=True, kw_only=True):
     type = "sgd"
     learning_rate: Amount = 0.0001
     momentum: Decay = 0.0
     nesterov: bool = False
 
 
-class Adam(Optimizer, frozen=True, kw_only=True):
+class AdamSpec(OptimizerSpec, frozen=True, kw_only=True):
     type = "adam"
     beta1: Decay = 0.9
     beta2: Decay = 0.999
@@ -43,7 +43,7 @@ class Adam(Optimizer, frozen=True, kw_only=True):
     amsgrad: bool = False
 
 
-class RMSprop(Optimizer, frozen=True, kw_only=True):
+class RMSpropSpec(OptimizerSpec, frozen=True, kw_only=True):
     type = "rmsprop"
     rho: Decay = 0.9
     momentum: Decay = 0.0
@@ -64,6 +64,6 @@ class Settings(Section, frozen=True, kw_only=True):
 
 class Model(Struct, frozen=True):
     settings: Settings
-    optimizer: Optimizer
-    layers: tuple[Layer, ...]
+    optimizer: OptimizerSpec
+    layers: tuple[LayerSpec, ...]
     comments: tuple[str, ...] = ()  # the INI's opening comments: the provenance

@@ -10,7 +10,8 @@ from nntr.spec.base import (
     Index,
     Rate,
     Shape,
-    Weighted,
+    Weight,
+    WeightedSpec,
     require_shape,
     spell,
 )
@@ -20,10 +21,11 @@ GATES = {
     "gru": ("update", "reset", "candidate"),
     "lstm": ("input", "forget", "candidate", "output"),
 }
+REVERSE = "reverse_"  # starts the names of the second direction's weights
 DROPOUT_OFF = 0.001  # nntrainer drops nothing up to this rate
 
 
-class Recurrent(Weighted, frozen=True, kw_only=True):
+class RecurrentSpec(WeightedSpec, frozen=True, kw_only=True):
     cell: ClassVar[str]
     spelled = ("integrate_bias", "reset_after", "return_sequences")
     unit: Count
@@ -52,11 +54,18 @@ class Recurrent(Weighted, frozen=True, kw_only=True):
     def states(self) -> str:
         return "hc" if self.cell == "lstm" else "h"
 
-    def cell_weights(self, width: int) -> dict[str, Shape]:
+    def cell_weights(self, width: int) -> dict[str, Weight]:
         columns = len(self.gates()) * self.unit
-        biases = ["bias_h"] if self.integrate_bias else ["bias_ih", "bias_hh"]
-        matrices = {"weight_ih": (width, columns), "weight_hh": (self.unit, columns)}
-        return matrices | dict.fromkeys([] if self.disable_bias else biases, (columns,))
+        weights = {
+            "weight_ih": Weight("kernel", (width, columns)),
+            "weight_hh": Weight("recurrent", (self.unit, columns)),
+        }
+        if self.disable_bias:
+            return weights
+        bias = Weight("bias", (columns,))
+        if self.integrate_bias:
+            return weights | {"bias_h": bias}
+        return weights | {"bias_ih": bias, "bias_hh": bias._replace(first_bias="bias_ih")}
 
     def state_shape(self, inputs: list[Shape]) -> Shape:
         """The shape of one state, which every input after the first must have."""
@@ -66,7 +75,7 @@ class Recurrent(Weighted, frozen=True, kw_only=True):
         return state
 
 
-class Sequence(Recurrent, frozen=True, kw_only=True):
+class SequenceSpec(RecurrentSpec, frozen=True, kw_only=True):
     """Inputs: x, then optionally every state. Outputs: y, then optionally every state."""
 
     loops_over_time = True
@@ -82,7 +91,7 @@ class Sequence(Recurrent, frozen=True, kw_only=True):
 
     def directions(self) -> tuple[str, ...]:
         """The prefix of each direction's weights."""
-        return ("", "reverse_") if self.bidirectional else ("",)
+        return ("", REVERSE) if self.bidirectional else ("",)
 
     def input_counts(self) -> tuple[int, ...]:
         return (1,) if self.stateful else (1, 1 + len(self.directions()) * len(self.states()))
@@ -99,13 +108,16 @@ class Sequence(Recurrent, frozen=True, kw_only=True):
         states = [self.state_shape(inputs)] * directions * len(self.states())
         return [y] * (2 if self.merge_mode == "none" else 1) + states * self.return_state
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         batch, _, steps, width = inputs[0]
-        one = self.cell_weights(width)
+        weights = self.cell_weights(width)
         if self.stored_mask:
-            one["dropout_mask"] = (steps, batch, self.unit)
-        weights = {way + name: shape for way in self.directions() for name, shape in one.items()}
-        return weights | dict.fromkeys(self.running(), (batch, self.unit))
+            shape = (steps, batch, self.unit)
+            weights["dropout_mask"] = Weight("mask", shape, drop_rate=self.dropout_rate)
+        for name, weight in list(weights.items()) if self.bidirectional else ():
+            first_bias = weight.first_bias and REVERSE + weight.first_bias
+            weights[REVERSE + name] = weight._replace(first_bias=first_bias, forward_name=name)
+        return weights | dict.fromkeys(self.running(), Weight("state", (batch, self.unit)))
 
     def running(self) -> tuple[str, ...]:
         ways = self.directions() if self.stateful else ()
@@ -118,22 +130,22 @@ class Sequence(Recurrent, frozen=True, kw_only=True):
         return inputs[0][0] * inputs[0][2] * len(self.gates()) * self.unit
 
 
-class RNN(Sequence, frozen=True, kw_only=True):
+class RNNSpec(SequenceSpec, frozen=True, kw_only=True):
     type = cell = "rnn"
     lacks = ("recurrent_activation", "reset_after", "max_timestep")
 
 
-class GRU(Sequence, frozen=True, kw_only=True):
+class GRUSpec(SequenceSpec, frozen=True, kw_only=True):
     type = cell = "gru"
     lacks = ("max_timestep",)
 
 
-class LSTM(Sequence, frozen=True, kw_only=True):
+class LSTMSpec(SequenceSpec, frozen=True, kw_only=True):
     type = cell = "lstm"
     lacks = ("reset_after",)
 
 
-class Cell(Recurrent, frozen=True, kw_only=True):
+class SingleStepSpec(RecurrentSpec, frozen=True, kw_only=True):
     """One step. Inputs: x and every state. Outputs: every new state."""
 
     timestep: Index | None = None
@@ -141,8 +153,9 @@ class Cell(Recurrent, frozen=True, kw_only=True):
     def input_counts(self) -> tuple[int, ...]:
         return (1 + len(self.states()),)
 
-    def masks(self) -> tuple[str, ...]:
-        return ("dropout_mask",) if self.stored_mask else ()
+    def masks(self) -> dict[str, float]:
+        """The rate of each stored mask."""
+        return {"dropout_mask": self.dropout_rate} if self.stored_mask else {}
 
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         batch, *_, width = inputs[0]
@@ -151,21 +164,22 @@ class Cell(Recurrent, frozen=True, kw_only=True):
         require(in_range, "timestep must be below max_timestep")
         return [self.state_shape(inputs)] * len(self.states())
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
-        mask = (self.max_timestep or 1, inputs[0][0], self.unit)
-        return self.cell_weights(inputs[0][3]) | dict.fromkeys(self.masks(), mask)
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
+        shape = (self.max_timestep or 1, inputs[0][0], self.unit)
+        masks = {name: Weight("mask", shape, drop_rate=rate) for name, rate in self.masks().items()}
+        return self.cell_weights(inputs[0][3]) | masks
 
 
-class RNNCell(Cell, frozen=True, kw_only=True):
+class RNNCellSpec(SingleStepSpec, frozen=True, kw_only=True):
     type, cell = "rnncell", "rnn"
     lacks = ("recurrent_activation", "reset_after")
 
 
-class GRUCell(Cell, frozen=True, kw_only=True):
+class GRUCellSpec(SingleStepSpec, frozen=True, kw_only=True):
     type, cell = "grucell", "gru"
 
 
-class TimestepGRUCell(Cell, frozen=True, kw_only=True):
+class TimestepGRUCellSpec(SingleStepSpec, frozen=True, kw_only=True):
     """`grucell` with x as its only input: the graph wires in the step before's output."""
 
     type, cell = "grucell", "gru"
@@ -175,16 +189,16 @@ class TimestepGRUCell(Cell, frozen=True, kw_only=True):
     def input_counts(self) -> tuple[int, ...]:
         return (2,) if self.timestep else (1,)
 
-    def cell_weights(self, width: int) -> dict[str, Shape]:
+    def cell_weights(self, width: int) -> dict[str, Weight]:
         return dict(zip(("weight_xh", "weight_hh", "bias_h"), super().cell_weights(width).values()))
 
 
-class LSTMCell(Cell, frozen=True, kw_only=True):
+class LSTMCellSpec(SingleStepSpec, frozen=True, kw_only=True):
     type, cell = "lstmcell", "lstm"
     lacks = ("reset_after",)
 
 
-class ZoneoutLSTMCell(Cell, frozen=True, kw_only=True):
+class ZoneoutLSTMCellSpec(SingleStepSpec, frozen=True, kw_only=True):
     type, cell = "zoneout_lstmcell", "lstm"
     lacks = ("reset_after", "dropout_rate", "stored_mask")
     hidden_state_zoneout_rate: Rate = 0.0
@@ -198,11 +212,15 @@ class ZoneoutLSTMCell(Cell, frozen=True, kw_only=True):
             "a zoneout rate draws a random mask that no file can replay; see test = true",
         )
 
-    def masks(self) -> tuple[str, ...]:
-        return ("hidden_state_zoneout_mask", "cell_state_zoneout_mask") if self.test else ()
+    def masks(self) -> dict[str, float]:
+        rates = {
+            "hidden_state_zoneout_mask": self.hidden_state_zoneout_rate,
+            "cell_state_zoneout_mask": self.cell_state_zoneout_rate,
+        }
+        return rates if self.test else {}
 
 
-class GRUBlockCell(Weighted, frozen=True, kw_only=True):
+class GRUBlockCellSpec(WeightedSpec, frozen=True, kw_only=True):
     """TensorFlow's op. Inputs: x, h_prev. Outputs: r, u, c, h."""
 
     type = "gru_block_cell"
@@ -225,12 +243,17 @@ class GRUBlockCell(Weighted, frozen=True, kw_only=True):
     def differentiable(self, output: int) -> bool:
         return output == 3  # GRUBlockCellGrad takes d_h alone
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         rows, unit = inputs[0][3] + self.unit, self.unit
-        return {"w_ru": (rows, 2 * unit), "w_c": (rows, unit), "b_ru": (2 * unit,), "b_c": (unit,)}
+        return {
+            "w_ru": Weight("kernel", (rows, 2 * unit)),
+            "w_c": Weight("kernel", (rows, unit)),
+            "b_ru": Weight("bias", (2 * unit,)),
+            "b_c": Weight("bias", (unit,)),
+        }
 
 
-class SRU(Weighted, frozen=True, kw_only=True):
+class SRUSpec(WeightedSpec, frozen=True, kw_only=True):
     """Deeplearning4j's `sru` over 1:D:T, or `sru_bi` over 1:T:D. Inputs: x[, c0]. Outputs: h, c."""
 
     type = "sru"
@@ -255,14 +278,14 @@ class SRU(Weighted, frozen=True, kw_only=True):
             require_shape("c0", shape, (x[0], 1, 1, self.width(x)))
         return [x, x]
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         width = self.width(inputs[0])
         matrix = (width, 3 * width) if self.time_axis() == 2 else (3 * width, width)
-        mask = {"dropout_mask": (inputs[0][0], width)} if self.stored_mask else {}
-        return {"weight": matrix, "bias": (2 * width,), **mask}
+        mask = {"dropout_mask": Weight("mask", (inputs[0][0], width))} if self.stored_mask else {}
+        return {"weight": Weight("kernel", matrix), "bias": Weight("bias", (2 * width,)), **mask}
 
 
-class SRUCell(SRU, frozen=True, kw_only=True):
+class SRUCellSpec(SRUSpec, frozen=True, kw_only=True):
     type = "sru_cell"
     lacks = ("bidirectional", "stored_mask")
 

@@ -1,17 +1,17 @@
 """Every section type by its INI name, and which types, keys and values nntrainer lacks."""
 
 from nntr.spec import basic, losses, model, recurrent, spatial
-from nntr.spec.base import Layer
-from nntr.spec.model import Optimizer
+from nntr.spec.base import LayerSpec
+from nntr.spec.model import OptimizerSpec
 
-LAYERS: dict[str, type[Layer]] = {
+LAYER_SPECS: dict[str, type[LayerSpec]] = {
     kind.type: kind
     for module in (basic, spatial, recurrent, losses)
     for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Layer) and kind.type
-} | {"grucell": recurrent.GRUCell}
-OPTIMIZERS: dict[str, type[Optimizer]] = {
-    kind.type: kind for kind in (model.SGD, model.Adam, model.RMSprop)
+    if isinstance(kind, type) and issubclass(kind, LayerSpec) and kind.type
+} | {"grucell": recurrent.GRUCellSpec}
+OPTIMIZER_SPECS: dict[str, type[OptimizerSpec]] = {
+    kind.type: kind for kind in (model.SGDSpec, model.AdamSpec, model.RMSpropSpec)
 }
 
 EXTENSION_VALUES = {

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta
 
 from nntr.errors import InputError, require
-from nntr.spec.base import Count, Layer, Shape, Weighted, spell
+from nntr.spec.base import Count, LayerSpec, Shape, Weight, WeightedSpec, spell
 
 Pair = Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)]
 
@@ -53,7 +53,7 @@ def _numbers(text: str) -> list[int]:
     return list(map(int, parts)) if all(p.isdecimal() and len(p) < 10 for p in parts) else []
 
 
-class Convolution(Weighted, frozen=True, kw_only=True):
+class ConvolutionSpec(WeightedSpec, frozen=True, kw_only=True):
     filters: Count
     padding: str = "valid"
     disable_bias: bool = False
@@ -64,15 +64,16 @@ class Convolution(Weighted, frozen=True, kw_only=True):
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         return [(inputs[0][0], self.filters, *self.window(inputs[0]).positions)]
 
-    def weights(self, inputs: list[Shape]) -> dict[str, Shape]:
-        bias: dict[str, Shape] = {} if self.disable_bias else {"bias": (self.filters,)}
-        return {"filter": (self.filters, inputs[0][1], *self.window(inputs[0]).size), **bias}
+    def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
+        bias = {} if self.disable_bias else {"bias": Weight("bias", (self.filters,))}
+        shape = (self.filters, inputs[0][1], *self.window(inputs[0]).size)
+        return {"filter": Weight("kernel", shape), **bias}
 
     def workspace(self, inputs: list[Shape]) -> int:
         return self.window(inputs[0]).workspace(inputs[0])
 
 
-class Conv2D(Convolution, frozen=True, kw_only=True):
+class Conv2DSpec(ConvolutionSpec, frozen=True, kw_only=True):
     type = "conv2d"
     kernel_size: Pair
     stride: Pair = (1, 1)
@@ -82,7 +83,7 @@ class Conv2D(Convolution, frozen=True, kw_only=True):
         return slide(x, self.kernel_size, self.stride, self.dilation, self.padding)
 
 
-class Conv1D(Convolution, frozen=True, kw_only=True):
+class Conv1DSpec(ConvolutionSpec, frozen=True, kw_only=True):
     type = "conv1d"
     kernel_size: Count
     stride: Count = 1
@@ -96,7 +97,7 @@ class Conv1D(Convolution, frozen=True, kw_only=True):
         return slide(x, (1, self.kernel_size), (1, self.stride), (1, self.dilation), padding)
 
 
-class Pooling2D(Layer, frozen=True, kw_only=True):
+class Pooling2DSpec(LayerSpec, frozen=True, kw_only=True):
     type = "pooling2d"
     pooling: Literal["max", "average", "global_max", "global_average"]
     pool_size: Pair | None = None

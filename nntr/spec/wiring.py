@@ -6,11 +6,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from nntr.errors import InputError, located, require, unknown
-from nntr.spec.base import Layer
-from nntr.spec.basic import Activation, Flatten, Identity, Input, Multiout
-from nntr.spec.losses import MSE, CrossSigmoid, CrossSoftmax, Loss
+from nntr.spec.base import LayerSpec
+from nntr.spec.basic import ActivationSpec, FlattenSpec, IdentitySpec, InputSpec, MultioutSpec
+from nntr.spec.losses import CrossSigmoidSpec, CrossSoftmaxSpec, LossSpec, MSESpec
 from nntr.spec.model import Model
-from nntr.spec.recurrent import TimestepGRUCell
+from nntr.spec.recurrent import TimestepGRUCellSpec
 
 _REFERENCE = re.compile(r"([^()]*)(?:\( ?(\d{1,6}) ?\))?")
 
@@ -21,7 +21,7 @@ class Wire(NamedTuple):
 
 
 class Wired(Struct):
-    spec: Layer
+    spec: LayerSpec
     inputs: list[Wire]
 
 
@@ -32,7 +32,7 @@ def wire(model: Model) -> list[Wired]:
     return _bypass_plumbing(_ordered(layers))
 
 
-def _connect(sections: tuple[Layer, ...]) -> dict[str, Wired]:
+def _connect(sections: tuple[LayerSpec, ...]) -> dict[str, Wired]:
     added = {section.name.lower(): _realized(section) for section in sections}
     # Consumers of a layer read the last node added behind it.
     tails = {node.name.lower(): node.name.lower() for nodes in added.values() for node in nodes}
@@ -41,7 +41,7 @@ def _connect(sections: tuple[Layer, ...]) -> dict[str, Wired]:
     steps = {
         (section.shared_from or section.name.lower(), section.timestep): section.name.lower()
         for section in sections
-        if isinstance(section, TimestepGRUCell)
+        if isinstance(section, TimestepGRUCellSpec)
     }
     layers: dict[str, Wired] = {}
     above = ""
@@ -51,9 +51,11 @@ def _connect(sections: tuple[Layer, ...]) -> dict[str, Wired]:
             inputs = [_resolve(reference, tails) for reference in section.input_layers]
             require(not (inputs and section.input_shape), "has both input_layers and input_shape")
             if not section.input_shape:
-                require(inputs or (above and type(section) is not Input), "input_shape is missing")
+                require(
+                    inputs or (above and type(section) is not InputSpec), "input_shape is missing"
+                )
                 inputs = inputs or [Wire(above)]
-            if isinstance(section, TimestepGRUCell) and section.timestep:
+            if isinstance(section, TimestepGRUCellSpec) and section.timestep:
                 before = (section.shared_from or name, section.timestep - 1)
                 require(before in steps, f"no section with its weights has timestep {before[1]}")
                 require(inputs, "needs input_layers")
@@ -64,13 +66,13 @@ def _connect(sections: tuple[Layer, ...]) -> dict[str, Wired]:
     return layers
 
 
-def _realized(section: Layer) -> list[Layer]:
-    nodes: list[Layer] = []
-    if section.activation != "none" and not isinstance(section, Activation):
+def _realized(section: LayerSpec) -> list[LayerSpec]:
+    nodes: list[LayerSpec] = []
+    if section.activation != "none" and not isinstance(section, ActivationSpec):
         name, slope = f"{section.name}/activation_realized", section.negative_slope
-        nodes.append(Activation(name=name, activation=section.activation, negative_slope=slope))
+        nodes.append(ActivationSpec(name=name, activation=section.activation, negative_slope=slope))
     if section.flatten:
-        nodes.append(Flatten(name=f"{section.name}/flatten_realized"))
+        nodes.append(FlattenSpec(name=f"{section.name}/flatten_realized"))
     return nodes
 
 
@@ -84,16 +86,16 @@ def _resolve(reference: str, tails: dict[str, str]) -> Wire:
 
 def _add_losses(layers: dict[str, Wired], loss: str) -> None:
     consumed = {source.layer for layer in layers.values() for source in layer.inputs}
-    ends = [n for n in layers if n not in consumed and not isinstance(layers[n].spec, Loss)]
+    ends = [n for n in layers if n not in consumed and not isinstance(layers[n].spec, LossSpec)]
     for end in ends if loss != "none" else ():
         spec, source = layers[end].spec, [Wire(end)]
-        kind: type[Loss] = MSE
+        kind: type[LossSpec] = MSESpec
         if loss == "cross":
             require(
-                isinstance(spec, Activation) and spec.activation in ("softmax", "sigmoid"),
+                isinstance(spec, ActivationSpec) and spec.activation in ("softmax", "sigmoid"),
                 f"[{spec.name}]: loss = cross needs a final softmax or sigmoid activation",
             )
-            kind = CrossSoftmax if spec.activation == "softmax" else CrossSigmoid
+            kind = CrossSoftmaxSpec if spec.activation == "softmax" else CrossSigmoidSpec
             source = layers.pop(end).inputs
             require(source, f"[{spec.name}]: the final activation needs input_layers")
         name = "loss" if len(ends) == 1 else f"{layers[source[0].layer].spec.name}_loss"
@@ -133,10 +135,10 @@ def _bypass_plumbing(ordered: list[Wired]) -> list[Wired]:
     for layer in ordered:
         for position, source in enumerate(layer.inputs):
             if through := plumbing.get(source.layer):
-                index = 0 if isinstance(through.spec, Multiout) else source.output
+                index = 0 if isinstance(through.spec, MultioutSpec) else source.output
                 require(index < len(through.inputs), f"[{through.spec.name}]: too few input_layers")
                 layer.inputs[position] = through.inputs[index]
-        if isinstance(layer.spec, Identity | Multiout):
+        if isinstance(layer.spec, IdentitySpec | MultioutSpec):
             plumbing[layer.spec.name.lower()] = layer
         else:
             kept.append(layer)

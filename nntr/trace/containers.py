@@ -25,7 +25,7 @@ DAMAGED = (
 )  # fmt: skip
 
 
-class Stored(NamedTuple):
+class LazyArray(NamedTuple):
     """An array that is read only on demand."""
 
     shape: Shape
@@ -38,7 +38,7 @@ def magic(path: Path) -> bytes:
         return file.read(len(HDF5_MAGIC))
 
 
-def named_arrays(path: Path) -> dict[str, Stored]:
+def named_arrays(path: Path) -> dict[str, LazyArray]:
     if magic(path) == HDF5_MAGIC:
         arrays = hdf5_arrays(open_hdf5(path))
     else:
@@ -57,7 +57,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     return archive
 
 
-def _npy(archive: zipfile.ZipFile, member: str) -> Stored:
+def _npy(archive: zipfile.ZipFile, member: str) -> LazyArray:
     formats = np.lib.format
     with located(repr(member), *DAMAGED), archive.open(member) as file:
         first = formats.read_magic(file) == (1, 0)
@@ -68,7 +68,7 @@ def _npy(archive: zipfile.ZipFile, member: str) -> Stored:
         with located(repr(member), *DAMAGED), archive.open(member) as file:
             return formats.read_array(file, allow_pickle=False)
 
-    return Stored(shape, dtype, read)
+    return LazyArray(shape, dtype, read)
 
 
 def open_hdf5(source: Path | IO[bytes]) -> Any:
@@ -77,7 +77,7 @@ def open_hdf5(source: Path | IO[bytes]) -> Any:
     return h5py.File(source, "r")
 
 
-def hdf5_arrays(file: Any) -> dict[str, Stored]:
+def hdf5_arrays(file: Any) -> dict[str, LazyArray]:
     """Every dataset by path. Refuses a file in which anything points outside it."""
     import h5py
 
@@ -91,7 +91,7 @@ def hdf5_arrays(file: Any) -> dict[str, Stored]:
             require(not (item.external or item.is_virtual), f"{name!r} is stored in another file")
             require(item.shape is not None, f"{name!r} is empty")
             limits.within(limits.TENSOR_VALUES, prod(item.chunks or ()), "values in a chunk")
-            arrays[name] = Stored(item.shape, item.dtype, partial(_dataset, file, name))
+            arrays[name] = LazyArray(item.shape, item.dtype, partial(_dataset, file, name))
     _check_size(arrays)
     return arrays
 
@@ -100,6 +100,6 @@ def _dataset(file: Any, name: str) -> Array:
     return np.asarray(file[name][()])
 
 
-def _check_size(arrays: dict[str, Stored]) -> None:
+def _check_size(arrays: dict[str, LazyArray]) -> None:
     unpacked = sum(prod(array.shape) * array.dtype.itemsize for array in arrays.values())
     limits.within(limits.UNPACKED_BYTES, unpacked, "unpacked bytes")

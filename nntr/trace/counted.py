@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from nntr import limits
 from nntr.errors import require
-from nntr.spec.basic import Input
+from nntr.spec.basic import InputSpec
 from nntr.spec.graph import Graph
-from nntr.spec.losses import ConstantDerivative, Loss
-from nntr.spec.model import SGD, Model
+from nntr.spec.losses import ConstantDerivativeSpec, LossSpec
+from nntr.spec.model import Model, SGDSpec
 from nntr.trace.base import INITIAL, Array, Frame, Trace
 
 INCOMING_DERIVATIVE = 2.0  # of every output of a layer golden; the file does not store it
@@ -56,11 +56,13 @@ class LayerTrace(_CountedTrace):
     def __init__(self, path: Path, described: Graph) -> None:
         half = path.stem.lower().endswith("_w16a16")
         self.format = "nnlayergolden16" if half else "nnlayergolden"
-        nodes = [node for node in described.nodes if not isinstance(node.spec, Input | Loss)]
+        nodes = [
+            node for node in described.nodes if not isinstance(node.spec, InputSpec | LossSpec)
+        ]
         require(len(nodes) == 1, f"its INI must describe one layer, not {len(nodes)}")
         name, model = nodes[0].name, described.model
         seeds = [
-            ConstantDerivative(
+            ConstantDerivativeSpec(
                 name=f"{name}/seed{output}",
                 input_layers=(f"{name}({output})",),
                 loss_weight=INCOMING_DERIVATIVE,
@@ -68,8 +70,8 @@ class LayerTrace(_CountedTrace):
             for output in range(len(nodes[0].outputs))
         ]
         settings = replace(model.settings, loss="none", separate_labels=True)
-        layers = [layer for layer in model.layers if not isinstance(layer, Loss)]
-        graph = Graph(Model(settings, SGD(learning_rate=0), (*layers, *seeds)))
+        layers = [layer for layer in model.layers if not isinstance(layer, LossSpec)]
+        graph = Graph(Model(settings, SGDSpec(learning_rate=0), (*layers, *seeds)))
         super().__init__(path, graph, *(("<u2", "<f2") if half else ("<i4", "<f4")))
         node = graph.node(name)
         self._read(INITIAL, graph.weights + graph.inputs)

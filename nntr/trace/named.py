@@ -21,7 +21,7 @@ from nntr.trace.base import (
     candidate_slots,
     initial_slots,
 )
-from nntr.trace.containers import DAMAGED, Stored, named_arrays
+from nntr.trace.containers import DAMAGED, LazyArray, named_arrays
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _ADDRESS = re.compile(r"(initial|\d+)/.+/[^/]+")
@@ -30,12 +30,12 @@ _ADDRESS = re.compile(r"(initial|\d+)/.+/[^/]+")
 class NamedTrace(Trace):
     format = "named"
 
-    def __init__(self, name: str, graph: Graph, arrays: Mapping[str, Stored]) -> None:
+    def __init__(self, name: str, graph: Graph, arrays: Mapping[str, LazyArray]) -> None:
         initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
         later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
         # nntrainer's model goldens have a new batch in each iteration.
         later |= {key.lower(): graph.slots[key] for key in graph.inputs + graph.labels}
-        self._arrays: dict[int, dict[str, Stored]] = {}
+        self._arrays: dict[int, dict[str, LazyArray]] = {}
         for given, array in arrays.items():
             when, _, key = given.lower().strip("/").partition("/")
             iteration = int(when) if when.isdecimal() and len(when) < 10 else INITIAL
@@ -69,12 +69,12 @@ def fits(shape: Shape, slot: Slot) -> bool:
     return axes in ([n for n in slot.shape if n != 1], [slot.size])
 
 
-def in_memory(arrays: Mapping[str, ArrayLike]) -> dict[str, Stored]:
+def in_memory(arrays: Mapping[str, ArrayLike]) -> dict[str, LazyArray]:
     stored = {}
     for name, values in arrays.items():
         array = np.asarray(values)
         require(array.dtype.kind in "fiub", f"{name!r} holds {array.dtype}, not numbers")
-        stored[name] = Stored(array.shape, array.dtype, array.view)
+        stored[name] = LazyArray(array.shape, array.dtype, array.view)
     return stored
 
 

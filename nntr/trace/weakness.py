@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from nntr.spec.base import is_bias
 from nntr.spec.graph import Graph, Node
-from nntr.spec.recurrent import Sequence
+from nntr.spec.recurrent import SequenceSpec
 from nntr.trace.base import Array, Frame, Trace
 
 # The pre-activation past which each bounded activation is nearly flat.
@@ -30,7 +29,7 @@ def weaknesses(golden: Trace, first: int, last: int) -> list[Weakness]:
     found = [*_zero_biases(graph, [weights, golden.weights_before(last)])]
     found += saturation(graph, tensors)
     for node in graph.nodes:
-        if isinstance(node.spec, Sequence):
+        if isinstance(node.spec, SequenceSpec):
             found += _weak_recurrence(graph, node, node.spec, tensors)
     return found
 
@@ -42,7 +41,7 @@ def saturation(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
         if node.inputs[0] not in tensors:
             continue
         x = tensors[node.inputs[0]]
-        if isinstance(node.spec, Sequence):
+        if isinstance(node.spec, SequenceSpec):
             if (share := _flat_share(node, node.spec, x, tensors)) > MOST:
                 yield Weakness(
                     "faults behind saturated gates",
@@ -59,16 +58,24 @@ def saturation(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
                 )
 
 
-def _flat_share(node: Node, spec: Sequence, x: Array, weights: Frame) -> float:
+def _flat_share(node: Node, spec: SequenceSpec, x: Array, weights: Frame) -> float:
     """An estimate from the input's share of the pre-activations alone."""
     activation = spec.hidden_state_activation if spec.cell == "rnn" else spec.recurrent_activation
     if activation not in FLAT_BEYOND:
         return 0.0
     steps = x.reshape(-1, x.shape[-1])
     sample = steps[:: len(steps) // 256 + 1]
-    biases = [weights[key] for name, key in node.weights.items() if name.startswith("bias")]
+    biases = [weights[key] for key in _biases(node)]
     driven = sample @ weights[node.weights["weight_ih"]] + sum(biases)
     return np.count_nonzero(np.abs(driven) > FLAT_BEYOND[activation]) / driven.size
+
+
+def _biases(node: Node) -> list[str]:
+    """Those of one direction."""
+    named = node.declared.items()
+    return [
+        node.weights[n] for n, weight in named if weight.role == "bias" and not weight.forward_name
+    ]
 
 
 def _sure_share(logits: Array, activation: str) -> float:
@@ -85,8 +92,8 @@ def _zero_biases(graph: Graph, versions: list[Frame]) -> Iterator[Weakness]:
         held = [weights[key] for weights in versions if key in weights]
         return all(np.count_nonzero(bias) < MOST * bias.size for bias in held)
 
-    slots = (graph.slots[key] for key in graph.weights)
-    layers = {slot.layer: None for slot in slots if is_bias(slot.tensor) and mostly_zero(slot.key)}
+    owners = [node for node in graph.nodes if node.stores_weights]
+    layers = [node.name for node in owners if any(map(mostly_zero, _biases(node)))]
     if layers:
         yield Weakness(
             "a lost or misplaced bias",
@@ -96,7 +103,7 @@ def _zero_biases(graph: Graph, versions: list[Frame]) -> Iterator[Weakness]:
 
 
 def _weak_recurrence(
-    graph: Graph, node: Node, spec: Sequence, tensors: Frame
+    graph: Graph, node: Node, spec: SequenceSpec, tensors: Frame
 ) -> Iterator[Weakness]:
     starts_from_zero = len(node.inputs) == 1 and not spec.stateful
     if graph.slots[node.inputs[0]].shape[2] == 1 and starts_from_zero:

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nntr.layers import LAYERS, Layer
-from nntr.layers.base import Back, Weights
-from nntr.spec.base import Weighted
+from nntr.layers import LAYERS
+from nntr.layers.base import AnyLayer, Back, Weights
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
 
@@ -20,7 +19,7 @@ class Network:
         graph: Graph,
         dtype: Any = np.float32,
         nodes: list[Node] | None = None,
-        layers: Mapping[str, Layer] | None = None,
+        layers: Mapping[str, AnyLayer] | None = None,
     ) -> None:
         self.graph, self.dtype = graph, dtype
         self.nodes = graph.nodes if nodes is None else nodes
@@ -45,7 +44,7 @@ class Network:
             for name, value in zip(node.spec.running(), outputs[len(node.outputs) :]):
                 computed[node.weights[name]] = value
             if node.penalty:
-                computed[node.penalty] = np.asarray(sum(_penalties(node, own)))
+                computed[node.penalty] = self._penalty(node, own)
             tape.append((node, own, back))
 
         while backward and tape:
@@ -61,7 +60,8 @@ class Network:
                 if key in computed:
                     total = self.accumulate(computed[key], total)
                 if node.penalty:
-                    total = total + self.penalty_gradient(own[name], *_factors(node, name))
+                    l1, l2 = self.graph.trained[node.weights[name]].penalty
+                    total = total + self.penalty_gradient(own[name], l1, l2)
                 computed[key] = total
         return computed
 
@@ -83,15 +83,12 @@ class Network:
         """A shared weight's gradient is the sum over its users."""
         return total + part
 
+    def _penalty(self, node: Node, weights: Weights) -> Array:
+        terms = []
+        for name in node.gradients:
+            l1, l2 = self.graph.trained[node.weights[name]].penalty
+            terms.append(l1 * np.abs(weights[name]).sum() + l2 * np.square(weights[name]).sum())
+        return np.asarray(sum(terms))
+
     def penalty_gradient(self, weight: Array, l1: float, l2: float) -> Array:
         return l1 * np.sign(weight) + 2 * l2 * weight
-
-
-def _factors(node: Node, name: str) -> tuple[float, float]:
-    assert isinstance(node.spec, Weighted)
-    return node.spec.penalty(name)
-
-
-def _penalties(node: Node, weights: Weights) -> list[Array]:
-    factors = [(weights[name], *_factors(node, name)) for name in node.gradients]
-    return [l1 * np.abs(w).sum() + l2 * np.square(w).sum() for w, l1, l2 in factors]

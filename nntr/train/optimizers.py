@@ -1,37 +1,39 @@
 """Optimizers. They return each weight's step, so that the judge can weigh the step alone."""
 
 import math
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from nntr.spec.graph import Graph
+from nntr.spec.model import AdamSpec, OptimizerSpec, RMSpropSpec, SGDSpec
 from nntr.trace.base import Array, Frame
 
 NORM_GUARD = 1e-6  # nntrainer's Weight::clipGradientByGlobalNorm
+Spec = TypeVar("Spec", bound=OptimizerSpec)
 
 
-class Optimizer:
-    def __init__(self, graph: Graph) -> None:
-        self.spec: Any = graph.model.optimizer
-        self.trained = graph.trained
+class Optimizer(Generic[Spec]):
+    def __init__(self, graph: Graph, spec: Spec) -> None:
+        self.spec, self.trained = spec, graph.trained
         self.count = 0  # of updates so far, the current one included
         self.moments: dict[tuple[str, str], Array] = {}
 
     def steps(self, weights: Frame, gradients: Frame) -> Frame:
         """What to add to each weight. Both frames are keyed by weight."""
         self.count += 1
-        rate, steps = self.rate(), {}
+        rate, steps = self.rate(self.count - 1), {}
         for key, gradient in self.clip(gradients).items():
-            if decay := self.trained[key].decay(key.rpartition("/")[2]):
+            if decay := self.trained[key].decay:
                 gradient = gradient + decay * weights[key]
             steps[key] = self.decayed_step(key, weights[key], gradient, rate)
         return steps
 
-    def rate(self) -> float:
-        spec, done = self.spec, self.count - 1
+    def rate(self, done: int) -> float:
+        """After `done` updates."""
+        spec = self.spec
         rate = spec.learning_rate / (1 + spec.inverse_time_decay * done)
-        if not spec.decay_steps:
+        if spec.decay_rate is None:
             return rate
         periods = done // spec.decay_steps if spec.staircase else done / spec.decay_steps
         return rate * float(np.float64(spec.decay_rate) ** periods)
@@ -45,9 +47,9 @@ class Optimizer:
             # The norm is per Keras variable, and a layer's two biases are the rows of one.
             variables: dict[str, list[Array]] = {}
             for key, gradient in gradients.items():
-                variables.setdefault(_variable(key), []).append(gradient)
+                variables.setdefault(self.trained[key].variable, []).append(gradient)
             scales = {name: limit / max(norm(*parts), limit) for name, parts in variables.items()}
-            return {key: g * scales[_variable(key)] for key, g in gradients.items()}
+            return {key: g * scales[self.trained[key].variable] for key, g in gradients.items()}
         if limit := spec.global_clipnorm:
             scale = limit / max(norm(*gradients.values()), limit)
             return {key: g * scale for key, g in gradients.items()}
@@ -72,15 +74,14 @@ class Optimizer:
         return new
 
 
-def _variable(key: str) -> str:
-    return key[:-3] if key.endswith(("bias_ih", "bias_hh")) else key
+AnyOptimizer = Optimizer[Any]
 
 
 def norm(*arrays: Array) -> float:
     return math.sqrt(sum(float(np.vdot(array, array)) for array in arrays))
 
 
-class SGD(Optimizer):
+class SGD(Optimizer[SGDSpec]):
     def step(self, key: str, gradient: Array, rate: float) -> Array:
         step, momentum = -rate * gradient, self.spec.momentum
         if not momentum:
@@ -89,7 +90,7 @@ class SGD(Optimizer):
         return momentum * velocity + step if self.spec.nesterov else velocity
 
 
-class Adam(Optimizer):
+class Adam(Optimizer[AdamSpec]):
     def step(self, key: str, gradient: Array, rate: float) -> Array:
         spec = self.spec
         m = self.moment("m", key, spec.beta1, (1 - spec.beta1) * gradient)
@@ -108,7 +109,7 @@ class Adam(Optimizer):
         return (np.sqrt(v) + self.spec.epsilon) / math.sqrt(correction)
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer[RMSpropSpec]):
     def step(self, key: str, gradient: Array, rate: float) -> Array:
         spec = self.spec
         v = self.moment("v", key, spec.rho, (1 - spec.rho) * gradient * gradient)
@@ -117,8 +118,8 @@ class RMSprop(Optimizer):
         return self.moment("velocity", key, spec.momentum, step) if spec.momentum else step
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "rmsprop": RMSprop}
+OPTIMIZERS: dict[str, type[AnyOptimizer]] = {"sgd": SGD, "adam": Adam, "rmsprop": RMSprop}
 
 
-def optimizer_for(graph: Graph) -> Optimizer:
-    return OPTIMIZERS[graph.model.optimizer.type](graph)
+def optimizer_for(graph: Graph) -> AnyOptimizer:
+    return OPTIMIZERS[graph.model.optimizer.type](graph, graph.model.optimizer)

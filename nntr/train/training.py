@@ -7,7 +7,7 @@ import numpy as np
 from nntr.spec.graph import Graph, gradient_key
 from nntr.trace.base import Frame, Trace
 from nntr.train.network import Network
-from nntr.train.optimizers import Optimizer, optimizer_for
+from nntr.train.optimizers import AnyOptimizer, optimizer_for
 
 
 class Training:
@@ -16,7 +16,7 @@ class Training:
         graph: Graph,
         initial: Frame,
         network: Network | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: AnyOptimizer | None = None,
     ) -> None:
         self.graph = graph
         self.network = network or Network(graph)

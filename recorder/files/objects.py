@@ -19,7 +19,7 @@ from recorder.files.description import (
     unknown_keys,
 )
 from recorder.files.saved import Version
-from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Options, modernize
+from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Config, modernize
 from recorder.framework import keras
 from recorder.translate.context import TRANSLATIONS, keras_errors
 from recorder.translate.model import problems
@@ -53,7 +53,7 @@ class Factory:
         except InputError as error:
             self.refuse(name, [str(error)])
 
-    def options(self, entry: Entry) -> Options:
+    def options(self, entry: Entry) -> Config:
         saved = {key: plain(value) for key, value in entry["config"].items()}
         return modernize(class_name(entry), saved, self.version, self.notes)
 
@@ -94,7 +94,7 @@ class Factory:
             accepted |= _OLD_NORMALIZATION
         elif issubclass(kind, keras.layers.RNN):
             accepted.add("zero_output_for_mask")  # LSTM, GRU and SimpleRNN take it in **kwargs
-        keywords: Options = {}
+        keywords: Config = {}
         for option, value in options.items():
             if option.endswith("_constraint"):
                 self.constraints |= {label(value)} if value else set()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nntr import limits
 from nntr.errors import InputError, located, require
 from nntr.trace import containers
-from nntr.trace.containers import Stored
+from nntr.trace.containers import LazyArray
 
 MALFORMED = (*containers.DAMAGED, AttributeError, IndexError, RecursionError)
 # Those whose kernels we know the layout of. Only Theano's differs.
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     architecture: dict[str, Any]
     training: dict[str, Any]  # what the model was compiled with, if that was saved
     version: Version
-    arrays: dict[str, Stored]
+    arrays: dict[str, LazyArray]
     weight_names: dict[str, list[str]] | None  # by layer, in the layout of model.save("x.h5")
     backend: str = ""  # of an .h5 file
 

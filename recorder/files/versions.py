@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from recorder.files.saved import Version
 
-Options = dict[str, Any]
+Config = dict[str, Any]
 ANY = ()
 DIALECT = "dialect"  # the class of the rows that set a field of `Dialect`
 _GATED = ("GRU", "LSTM", "GRUCell", "LSTMCell")
@@ -21,7 +21,7 @@ _OPTIMIZERS = ("SGD", "Adam", "RMSprop")
 class Difference(NamedTuple):
     before: tuple[int, ...]  # the first version that does not differ
     classes: tuple[str, ...]
-    edit: Callable[[Options], Options]  # from the saved options to Keras 3's
+    edit: Callable[[Config], Config]  # from the saved options to Keras 3's
     meaning: str = ""  # told to the user if the edit changes anything
     standalone_only: bool = False  # tf.keras of the same number did not differ
     tensorflow_only: bool = False
@@ -34,29 +34,29 @@ class Difference(NamedTuple):
         return self.since <= version.number < self.before and not excluded
 
 
-def _with(**settings: Any) -> Callable[[Options], Options]:
+def _with(**settings: Any) -> Callable[[Config], Config]:
     return lambda options: options | settings
 
 
-def _without(*names: str) -> Callable[[Options], Options]:
+def _without(*names: str) -> Callable[[Config], Config]:
     return lambda options: {key: value for key, value in options.items() if key not in names}
 
 
-def _renamed(old: str, new: str) -> Callable[[Options], Options]:
+def _renamed(old: str, new: str) -> Callable[[Config], Config]:
     return lambda options: {new if key == old else key: value for key, value in options.items()}
 
 
-def _old_hard_sigmoid(options: Options) -> Options:
+def _old_hard_sigmoid(options: Config) -> Config:
     old = [key for key, value in options.items() if "activation" in key and value == "hard_sigmoid"]
     return options | dict.fromkeys(old, OLD_HARD_SIGMOID)
 
 
-def _one_axis(options: Options) -> Options:
+def _one_axis(options: Config) -> Config:
     axis = options.get("axis")
     return options | {"axis": axis[0]} if isinstance(axis, list) and len(axis) == 1 else options
 
 
-def _epsilon_outside(options: Options) -> Options:
+def _epsilon_outside(options: Config) -> Config:
     """Only the optimizers of before 2.11, kept later as `legacy`, have `decay`.
 
     With momentum, they ran a fused kernel that has epsilon inside.
@@ -65,17 +65,17 @@ def _epsilon_outside(options: Options) -> Options:
     return options | {"epsilon_outside": True} if old else options
 
 
-def _frozen_penalty(options: Options) -> Options:
+def _frozen_penalty(options: Config) -> Config:
     frozen = options.get("trainable") is False
     return options | {key: None for key in options if frozen and key.endswith("_regularizer")}
 
 
-def _debiased(options: Options) -> Options:
+def _debiased(options: Config) -> Config:
     """The kernel of these versions was fused for channels-last images only, on a CPU."""
     return options if options.get("trainable") is False else options | {"fused_axes": [3]}
 
 
-def _time_decay(options: Options) -> Options:
+def _time_decay(options: Config) -> Config:
     if not options.get("decay"):
         return options
     config = {
@@ -158,7 +158,7 @@ DIFFERENCES = (
 )
 
 
-def modernize(kind: str, options: Options, version: Version, notes: list[str]) -> Options:
+def modernize(kind: str, options: Config, version: Version, notes: list[str]) -> Config:
     """The options that mean in Keras 3 what these meant in `version`."""
     for row in DIFFERENCES:
         if row.applies_to(version) and kind in (row.classes or (kind,)):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nntr.errors import InputError, located, require
-from nntr.trace.containers import Stored
+from nntr.trace.containers import LazyArray
 from recorder.files.architecture import Part
 from recorder.files.saved import Saved
 from recorder.framework import keras
@@ -42,7 +42,7 @@ def load_weights(model: Part, saved: Saved, notes: list[str]) -> None:
     _note_copies(layers, notes)
 
 
-def _assign(variable: Any, name: str, array: Stored) -> None:
+def _assign(variable: Any, name: str, array: LazyArray) -> None:
     role = re.sub(r"(_\d+)?(:0)?$", "", name.rpartition("/")[2])
     require(
         role == variable.name or role not in _NAMES, f"{name} is where {variable.name} should be"

@@ -7,13 +7,13 @@ import numpy as np
 
 from nntr.errors import require
 from nntr.spec import basic
-from nntr.spec.base import Layer as Spec
+from nntr.spec.base import LayerSpec
 from recorder import oracles
 from recorder.framework import keras
-from recorder.plan import SEQUENCE, Run, Stored, Value, natural
+from recorder.plan import SEQUENCE, KerasWeight, Run, Value, natural
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
-from recorder.translate.options import Layer, activation_keys, layer_keys
+from recorder.translate.options import KerasLayer, activation_keys, layer_keys
 
 _RANDOM_LAYERS = (
     "Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout",
@@ -21,12 +21,12 @@ _RANDOM_LAYERS = (
 )  # fmt: skip
 
 
-def calling(twin: Layer, **keywords: Any) -> Run:
+def calling(twin: KerasLayer, **keywords: Any) -> Run:
     return lambda inputs, mask: twin(inputs[0], **keywords)
 
 
 def _pointwise(
-    c: Context, spec: Spec, run: Run, x: Value, weights: list[Stored] | None = None
+    c: Context, spec: LayerSpec, run: Run, x: Value, weights: list[KerasWeight] | None = None
 ) -> Value:
     [y] = c.plan.add(spec, run, [x], [(x.shape, x.axes)], weights)
     return y._replace(mask=x.mask)
@@ -38,29 +38,32 @@ def activate(c: Context, name: str, function: Any, x: Value) -> Value:
     if keys["activation"] == "none":
         return x
     x = c.plan.arranged(x) if keys["activation"] == "softmax" else x
-    y = _pointwise(c, basic.Activation(name=name, **keys), calling(function), x)
+    y = _pointwise(c, basic.ActivationSpec(name=name, **keys), calling(function), x)
     return y._replace(logits=x) if keys["activation"] in ("sigmoid", "softmax") else y
 
 
 @translates("Dense", options="units use_bias")
-def dense(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def dense(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = c.plan.arranged(inputs[0])
     twin = c.twin(layer, x.shape, activation=None)
     rows = slice(None) if x.columns is None else x.columns
-    weights = [Stored(twin.kernel, lambda kernel: kernel[rows]), *map(Stored, twin.weights[1:])]
+    weights = [
+        KerasWeight(twin.kernel, lambda kernel: kernel[rows]),
+        *map(KerasWeight, twin.weights[1:]),
+    ]
     keys = layer_keys(layer)
-    spec = basic.FullyConnected(unit=layer.units, disable_bias=not layer.use_bias, **keys)
+    spec = basic.FullyConnectedSpec(unit=layer.units, disable_bias=not layer.use_bias, **keys)
     [y] = c.plan.add(spec, calling(twin), [x], [((*x.shape[:-1], layer.units), x.axes)], weights)
     return [activate(c, f"{layer.name}_activation", layer.activation, y._replace(mask=x.mask))]
 
 
 @translates("Activation")
-def activation(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def activation(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     return [activate(c, layer.name, layer.activation, inputs[0])]
 
 
 @translates("Softmax", options="axis")
-def softmax(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def softmax(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     last = layer.axis in (-1, len(inputs[0].shape) - 1, [-1], (-1,))
     require(last, f"axis={layer.axis} is not implemented")
     require(not masks.obeyed(c, inputs[0]), "a masked input is not implemented")
@@ -68,7 +71,7 @@ def softmax(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("ReLU", "LeakyReLU", "ELU", options="negative_slope")
-def rectifier(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def rectifier(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(getattr(layer, "max_value", None) is None, "max_value is not implemented")
     is_elu = type(layer) is keras.layers.ELU
     function = keras.activations.elu if is_elu else c.twin(layer, inputs[0].shape)
@@ -76,7 +79,7 @@ def rectifier(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Identity", *_RANDOM_LAYERS, options="rate noise_shape stddev data_format")
-def switched_off(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def switched_off(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     if getattr(layer, "rate", 0) or getattr(layer, "stddev", 0):
         c.plan.note(f"{layer.name} ({type(layer).__name__}) is off, so that the run repeats.")
     elif not c.dialect.dropout_hides_logits:
@@ -85,7 +88,7 @@ def switched_off(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("TimeDistributed", options="layer")
-def time_distributed(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def time_distributed(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     """These layers treat every step alike already."""
     inner = {"Dense": dense, "Activation": activation, "Dropout": switched_off}
     kind = type(layer.layer).__name__
@@ -95,34 +98,34 @@ def time_distributed(c: Context, layer: Layer, inputs: list[Value]) -> list[Valu
 
 
 @translates("Embedding", options="input_dim output_dim mask_zero")
-def embedding(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def embedding(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(
         len(inputs[0].shape) == 2, "indices of another shape than (batch, time) are not implemented"
     )
     require(layer.input_dim <= 1 << 24, "float32 cannot hold that many indices")
     x = c.plan.arranged(inputs[0])
     twin, keys = c.twin(layer, x.shape), layer_keys(layer)
-    spec = basic.Embedding(
+    spec = basic.EmbeddingSpec(
         in_dim=layer.input_dim, out_dim=layer.output_dim, mask_zero=layer.mask_zero, **keys
     )
     output = ((*x.shape, layer.output_dim), SEQUENCE)
     [y] = c.plan.add(
-        spec, calling(twin), [x], [output], list(map(Stored, twin.weights)), twin.compute_mask
+        spec, calling(twin), [x], [output], list(map(KerasWeight, twin.weights)), twin.compute_mask
     )
     return [masks.made_by(c, y, 0) if layer.mask_zero else y]
 
 
 @translates("Masking", options="mask_value")
-def masking(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def masking(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(len(inputs[0].shape) == 3, "an input that is no sequence is not implemented")
     x, twin = c.plan.arranged(inputs[0]), c.twin(layer, inputs[0].shape)
-    spec = basic.Masking(name=layer.name, mask_value=float(layer.mask_value))
+    spec = basic.MaskingSpec(name=layer.name, mask_value=float(layer.mask_value))
     [y] = c.plan.add(spec, calling(twin), [x], [(x.shape, x.axes)], None, twin.compute_mask)
     return [masks.made_by(c, y, layer.mask_value)]
 
 
 @translates("Flatten", options="data_format")
-def flatten(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def flatten(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     require(layer.data_format == "channels_last", "data_format=channels_first is not implemented")
     columns = None
@@ -132,7 +135,9 @@ def flatten(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         else:
             x = c.plan.arranged(x)
     output = ((x.shape[0], prod(x.shape[1:])), natural(2))
-    [y] = c.plan.add(basic.Flatten(name=layer.name), calling(c.twin(layer, x.shape)), [x], [output])
+    [y] = c.plan.add(
+        basic.FlattenSpec(name=layer.name), calling(c.twin(layer, x.shape)), [x], [output]
+    )
     c.plan.steps[y.step].outputs[0] = y = y._replace(columns=columns)
     return [y]
 
@@ -147,32 +152,32 @@ def _feeds_only_dense(c: Context) -> bool:
 
 
 @translates("Reshape", "Permute", "RepeatVector", options="target_shape dims n")
-def reshaping(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def reshaping(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = c.plan.arranged(inputs[0])
     twin = c.twin(layer, x.shape)
     shape = c.output_shape(twin, x.shape)
-    spec: Spec = basic.Reshape(name=layer.name, target_shape=(1, 1, *shape[1:])[-3:])
+    spec: LayerSpec = basic.ReshapeSpec(name=layer.name, target_shape=(1, 1, *shape[1:])[-3:])
     if type(layer) is keras.layers.RepeatVector:
-        spec = basic.RepeatVector(name=layer.name, steps=layer.n)
+        spec = basic.RepeatVectorSpec(name=layer.name, steps=layer.n)
     elif type(layer) is keras.layers.Permute:
         idle = 3 - len(layer.dims)
         direction = (*range(1, idle + 1), *(axis + idle for axis in layer.dims))
-        spec = basic.Permute(name=layer.name, direction=direction)
+        spec = basic.PermuteSpec(name=layer.name, direction=direction)
     return c.plan.add(spec, calling(twin), [x], [(shape, natural(len(shape)))])
 
 
 @translates("Add", "Concatenate", options="axis")
-def merging(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def merging(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     first, rank = inputs[0], len(inputs[0].shape)
     require(all(len(x.shape) == rank for x in inputs), "broadcasting is not implemented")
     inputs = [c.plan.arranged(x, first.axes) for x in inputs]
     unmasked = not any(x.mask for x in inputs)
-    spec: Spec = basic.Addition(name=layer.name)
+    spec: LayerSpec = basic.AdditionSpec(name=layer.name)
     if type(layer) is keras.layers.Concatenate:
         axis = layer.axis % rank
         require(axis, "joining along the batch is not implemented")
         require(axis == rank - 1 or unmasked, "joining masked steps is not implemented")
-        spec = basic.Concat(name=layer.name, axis=first.axes.index(axis) + 1)
+        spec = basic.ConcatSpec(name=layer.name, axis=first.axes.index(axis) + 1)
     shapes = [x.shape for x in inputs]
     twin = c.twin(layer, shapes)
     [y] = c.plan.add(
@@ -185,7 +190,7 @@ def merging(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     *("BatchNormalization", oracles.Keras2BatchNormalization),
     options="axis momentum epsilon synchronized fused_axes sample_variance",
 )
-def batch_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     require(layer.axis % len(x.shape), "axis=0 is not implemented")
     statistics = _statistics(c, layer)
@@ -199,7 +204,7 @@ def batch_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[V
         corrections = twin.corrections(len(x.shape))
     if corrections:
         c.plan.note(f"{layer.name}: the moving variance is corrected for bias, as in Keras 2.")
-    spec = basic.BatchNormalization(
+    spec = basic.BatchNormalizationSpec(
         epsilon=layer.epsilon,
         momentum=momentum,
         axis=x.axes.index(layer.axis % len(x.shape)) + 1,
@@ -207,12 +212,14 @@ def batch_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[V
         variance_corrections=corrections,
         **layer_keys(layer),
     )
-    weights = [Stored(w) for w in (twin.moving_mean, twin.moving_variance, twin.gamma, twin.beta)]
+    weights = [
+        KerasWeight(w) for w in (twin.moving_mean, twin.moving_variance, twin.gamma, twin.beta)
+    ]
     y = _pointwise(c, spec, calling(twin, training=True), x, weights)
     return [y._replace(mask=masks.handed_on(c, x))]
 
 
-def _statistics(c: Context, layer: Layer) -> str:
+def _statistics(c: Context, layer: KerasLayer) -> str:
     """What this call normalizes by, in the words of `Dialect.frozen_statistics`."""
     if c.call.keywords.get("training") is False:
         require(not layer.trainable, "training=False is not implemented")
@@ -231,7 +238,7 @@ def _statistics(c: Context, layer: Layer) -> str:
 
 
 @translates("LayerNormalization", options="axis epsilon")
-def layer_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def layer_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     listed = [axis % len(x.shape) for axis in keras.tree.flatten(layer.axis)]
     require(0 not in listed, "axis=0 is not implemented")
@@ -239,8 +246,8 @@ def layer_normalization(c: Context, layer: Layer, inputs: list[Value]) -> list[V
     twin = c.twin(layer, x.shape)
     places = [x.axes.index(axis) + 1 for axis in listed]
     keys = layer_keys(layer)
-    spec = basic.LayerNormalization(axis=tuple(sorted(places)), epsilon=layer.epsilon, **keys)
+    spec = basic.LayerNormalizationSpec(axis=tuple(sorted(places)), epsilon=layer.epsilon, **keys)
     weights = [
-        Stored(w, lambda a: a.transpose(np.argsort(places))) for w in (twin.gamma, twin.beta)
+        KerasWeight(w, lambda a: a.transpose(np.argsort(places))) for w in (twin.gamma, twin.beta)
     ]
     return [_pointwise(c, spec, calling(twin), x, weights)]

@@ -11,7 +11,7 @@ from recorder.calls import Call, FlatModel
 from recorder.framework import keras
 from recorder.masks import Padding
 from recorder.plan import Plan, Value
-from recorder.translate.options import Layer, copy
+from recorder.translate.options import KerasLayer, copy
 
 
 class Dialect(NamedTuple):
@@ -32,11 +32,11 @@ class Dialect(NamedTuple):
 class Context:
     def __init__(self, flat: FlatModel, dialect: Dialect) -> None:
         self.flat, self.dialect, self.plan = flat, dialect, Plan()
-        self.twins: dict[int, tuple[Layer, Layer]] = {}  # (the caller's layer, our copy)
+        self.twins: dict[int, tuple[KerasLayer, KerasLayer]] = {}  # (the caller's layer, our copy)
         self.mask_makers: dict[str, Padding] = {}  # the steps so far that make a mask
         self.call: Call
 
-    def twin(self, layer: Layer, shape: Any, **changes: Any) -> Layer:
+    def twin(self, layer: KerasLayer, shape: Any, **changes: Any) -> KerasLayer:
         """Our built copy of the layer: one for all its calls."""
         if id(layer) not in self.twins:
             with keras_errors():
@@ -45,7 +45,7 @@ class Context:
             self.twins[id(layer)] = layer, twin
         return self.twins[id(layer)][1]
 
-    def output_shape(self, twin: Layer, shape: Any) -> Shape:
+    def output_shape(self, twin: KerasLayer, shape: Any) -> Shape:
         with keras_errors():
             result = tuple(twin.compute_output_shape(shape))
         require(min(result) > 0, f"its input {shape} is too short; use more time steps")
@@ -64,7 +64,7 @@ def keras_errors() -> Iterator[None]:
         raise InputError(f"Keras refuses it: {text[:300]}") from error
 
 
-Translate = Callable[[Context, Layer, list[Value]], list[Value]]
+Translate = Callable[[Context, KerasLayer, list[Value]], list[Value]]
 
 
 class Translation(NamedTuple):

@@ -10,23 +10,23 @@ from recorder.translate.context import Context
 
 _stock = keras.losses
 # Name -> (Keras's class, the INI's loss on logits, the INI's loss on the output as it is)
-_KINDS: dict[str, tuple[Any, type[losses.Loss] | None, type[losses.Loss]]] = {
-    "mse": (_stock.MeanSquaredError, None, losses.MSE),
-    "mae": (_stock.MeanAbsoluteError, None, losses.MAE),
+_KINDS: dict[str, tuple[Any, type[losses.LossSpec] | None, type[losses.LossSpec]]] = {
+    "mse": (_stock.MeanSquaredError, None, losses.MSESpec),
+    "mae": (_stock.MeanAbsoluteError, None, losses.MAESpec),
     "binary_crossentropy": (
         _stock.BinaryCrossentropy,
-        losses.CrossSigmoid,
-        losses.BinaryCrossentropy,
+        losses.CrossSigmoidSpec,
+        losses.BinaryCrossentropySpec,
     ),
     "categorical_crossentropy": (
         _stock.CategoricalCrossentropy,
-        losses.CrossSoftmax,
-        losses.CategoricalCrossentropy,
+        losses.CrossSoftmaxSpec,
+        losses.CategoricalCrossentropySpec,
     ),
     "sparse_categorical_crossentropy": (
         _stock.SparseCategoricalCrossentropy,
-        losses.CrossSoftmax,
-        losses.SparseCategoricalCrossentropy,
+        losses.CrossSoftmaxSpec,
+        losses.SparseCategoricalCrossentropySpec,
     ),
 }
 _PLAIN_OPTIONS = {"reduction": ("sum_over_batch_size", "mean", "auto"), "axis": (-1,)}
@@ -120,7 +120,7 @@ def add_loss(c: Context, name: str, y: Value, choice: Choice, weight: float) -> 
         y = c.plan.arranged(y)
     keys: dict[str, Any] = {"name": name, "loss_weight": float(weight), "mask_from": y.mask}
     require(weight >= 0, "a negative loss weight is not implemented")
-    if section is losses.CrossSoftmax and y.stored_shape[1:3] != (1, 1):
+    if section is losses.CrossSoftmaxSpec and y.stored_shape[1:3] != (1, 1):
         keys["mean_over_steps"] = True
     if y.mask and c.dialect.mean_over_padding:
         keys["mean_over_padding"] = True

@@ -5,7 +5,7 @@ from recorder.framework import keras
 from recorder.masks import NOT_PADDING, Padding, SameMask
 from recorder.plan import Value
 from recorder.translate.context import Context, translates
-from recorder.translate.options import Layer
+from recorder.translate.options import KerasLayer
 
 Mask = tuple[str, ...]
 
@@ -34,7 +34,7 @@ def handed_on(c: Context, x: Value) -> Mask:
     return x.mask if c.dialect.given_masks_stay_local else obeyed(c, x)
 
 
-def after_loop(c: Context, layer: Layer, x: Value) -> Mask:
+def after_loop(c: Context, layer: KerasLayer, x: Value) -> Mask:
     """The mask of the sequence that a recurrent or TimeDistributed layer returns."""
     mask = handed_on(c, x)
     if mask and c.dialect.loops_drop_masks:
@@ -48,7 +48,7 @@ def after_loop(c: Context, layer: Layer, x: Value) -> Mask:
     return mask
 
 
-def obeyed_beside_state(c: Context, layer: Layer, x: Value) -> Mask:
+def obeyed_beside_state(c: Context, layer: KerasLayer, x: Value) -> Mask:
     """Keras 3 gives a recurrent layer that has an initial state no mask but its argument."""
     if not x.mask or "mask" in c.call.keywords:
         return obeyed(c, x)
@@ -61,7 +61,7 @@ def obeyed_beside_state(c: Context, layer: Layer, x: Value) -> Mask:
     return x.mask
 
 
-def merged(c: Context, layer: Layer, inputs: list[Value]) -> Mask:
+def merged(c: Context, layer: KerasLayer, inputs: list[Value]) -> Mask:
     """A step is real if it is so in any input, and an input without a mask has no padding."""
     masks = [x.mask for x in inputs if x.mask]
     if masks and c.dialect.merges_drop_masks:
@@ -76,7 +76,7 @@ def merged(c: Context, layer: Layer, inputs: list[Value]) -> Mask:
 
 
 @translates(SameMask, options="autocast")
-def same_mask(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def same_mask(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     require(obeyed(c, x) == x.mask, "the argument mask of a nested model is not implemented")
     return [x]

@@ -7,15 +7,14 @@ from msgspec.structs import replace
 
 from nntr.errors import InputError, located, require
 from nntr.spec import basic, losses
-from nntr.spec.base import Layer as Spec
-from nntr.spec.base import Shape, Weighted
+from nntr.spec.base import LayerSpec, Shape, WeightedSpec
 from nntr.spec.model import Model, Settings
-from nntr.spec.recurrent import TimestepGRUCell
+from nntr.spec.recurrent import TimestepGRUCellSpec
 from recorder.plan import Plan, Value, natural, unchanged
 from recorder.translate import basic as _basic  # noqa: F401  (importing registers translations)
 from recorder.translate import recurrent, spatial  # noqa: F401
 from recorder.translate.context import TRANSLATIONS, Context
-from recorder.translate.options import Layer, nested, refusals
+from recorder.translate.options import KerasLayer, nested, refusals
 
 _KEYWORDS = ("training", "timestep", "mask")  # Keras lets only a layer that obeys a mask take one
 
@@ -34,7 +33,7 @@ def check_support(c: Context, drop_constraints: bool) -> None:
     require(not found, f"not implemented: {'; '.join(dict.fromkeys(found))}")
 
 
-def problems(layer: Layer) -> Iterator[str]:
+def problems(layer: KerasLayer) -> Iterator[str]:
     if type(layer) not in TRANSLATIONS:
         yield type(layer).__name__
         return
@@ -51,7 +50,7 @@ def translate_layers(c: Context, shapes: list[Shape]) -> list[Value]:
         with located(source.name):
             image = len(shape) == 4 and "channels_first" not in formats
             value = Value("", 0, shape, (3, 1, 2) if image else natural(len(shape)))
-        spec = basic.Input(name=source.name, input_shape=value.stored_shape[1:])
+        spec = basic.InputSpec(name=source.name, input_shape=value.stored_shape[1:])
         [values[source.tensor]] = c.plan.add(spec, unchanged, [], [(shape, value.axes)])
     for call in c.flat.calls:
         c.call = call
@@ -68,18 +67,20 @@ def drop_unused(plan: Plan) -> None:
     """Remove the activations that a loss has folded in."""
     used: set[str] = set()
     for name, step in reversed(list(plan.steps.items())):
-        if name in used or isinstance(step.spec, losses.Loss | basic.Input):
+        if name in used or isinstance(step.spec, losses.LossSpec | basic.InputSpec):
             used.update(x.step for x in step.inputs)
         else:
             del plan.steps[name]
 
 
-def sections(plan: Plan, layer_keys: dict[str, Any]) -> tuple[Spec, ...]:
+def sections(plan: Plan, layer_keys: dict[str, Any]) -> tuple[LayerSpec, ...]:
     """`input_layers` is left out where a layer reads the section above it."""
-    specs: list[Spec] = []
+    specs: list[LayerSpec] = []
     for step in plan.steps.values():
-        spec = replace(step.spec, **layer_keys) if isinstance(step.spec, Weighted) else step.spec
-        if isinstance(spec, TimestepGRUCell):
+        spec = (
+            replace(step.spec, **layer_keys) if isinstance(step.spec, WeightedSpec) else step.spec
+        )
+        if isinstance(spec, TimestepGRUCellSpec):
             spec = replace(spec, input_layers=spec.input_layers[:1])
         elif specs and spec.input_layers == (specs[-1].name,):
             spec = replace(spec, input_layers=())
@@ -89,7 +90,7 @@ def sections(plan: Plan, layer_keys: dict[str, Any]) -> tuple[Spec, ...]:
 
 def with_model_loss(model: Model, plan: Plan) -> Model:
     """The same model with nntrainer's usual `loss` key for its loss sections, if that will do."""
-    ends = [step for step in plan.steps.values() if isinstance(step.spec, losses.Loss)]
+    ends = [step for step in plan.steps.values() if isinstance(step.spec, losses.LossSpec)]
     kinds = {type(step.spec) for step in ends}
     read = [x.step for step in plan.steps.values() for x in step.inputs]
     # The `loss` key puts a loss on every layer that nothing reads.
@@ -99,15 +100,15 @@ def with_model_loss(model: Model, plan: Plan) -> Model:
         and step.inputs[0].output == 0
         for step in ends
     )
-    others = tuple(layer for layer in model.layers if not isinstance(layer, losses.Loss))
-    if plain and kinds == {losses.MSE}:
+    others = tuple(layer for layer in model.layers if not isinstance(layer, losses.LossSpec))
+    if plain and kinds == {losses.MSESpec}:
         return replace(model, settings=_loss(model, "mse"), layers=others)
-    if plain and kinds <= {losses.CrossSoftmax, losses.CrossSigmoid}:
+    if plain and kinds <= {losses.CrossSoftmaxSpec, losses.CrossSigmoidSpec}:
         finals = tuple(
-            basic.Activation(
+            basic.ActivationSpec(
                 name=f"{step.spec.name}_activation",
                 input_layers=step.spec.input_layers,
-                activation="softmax" if type(step.spec) is losses.CrossSoftmax else "sigmoid",
+                activation="softmax" if type(step.spec) is losses.CrossSoftmaxSpec else "sigmoid",
             )
             for step in ends
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from nntr.errors import InputError, located, require
 from nntr.spec import model
-from nntr.spec.basic import Embedding
+from nntr.spec.basic import EmbeddingSpec
 from recorder import oracles
 from recorder.framework import keras
 from recorder.plan import Plan
@@ -19,20 +19,20 @@ _SGD = {"momentum": "momentum", "nesterov": "nesterov"}
 _ADAM = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
 _RMSPROP = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
 # Keras's class -> (the section, INI keys by Keras's option, keys that the class implies)
-_KINDS: dict[type, tuple[type[model.Optimizer], dict[str, str], dict[str, Any]]] = {
-    _stock.SGD: (model.SGD, _SGD, {}),
-    oracles.NntrainerSGD: (model.SGD, _SGD, {}),
-    _stock.Adam: (model.Adam, _ADAM, {}),
-    _stock.AdamW: (model.Adam, _ADAM, {}),
-    oracles.TorchAdam: (model.Adam, _ADAM, {"torch_ref": True}),
-    _stock.RMSprop: (model.RMSprop, _RMSPROP, {}),
-    oracles.EpsilonOutsideRMSprop: (model.RMSprop, _RMSPROP, {"epsilon_outside": True}),
+_KINDS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
+    _stock.SGD: (model.SGDSpec, _SGD, {}),
+    oracles.NntrainerSGD: (model.SGDSpec, _SGD, {}),
+    _stock.Adam: (model.AdamSpec, _ADAM, {}),
+    _stock.AdamW: (model.AdamSpec, _ADAM, {}),
+    oracles.TorchAdam: (model.AdamSpec, _ADAM, {"torch_ref": True}),
+    _stock.RMSprop: (model.RMSpropSpec, _RMSPROP, {}),
+    oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP, {"epsilon_outside": True}),
 }
 _EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 _INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
 
 
-def translate_optimizer(optimizer: Any) -> tuple[model.Optimizer, Any]:
+def translate_optimizer(optimizer: Any) -> tuple[model.OptimizerSpec, Any]:
     """The INI's section, and a copy of the optimizer with no history."""
     if isinstance(optimizer, str):
         with located("optimizer", ValueError):
@@ -62,12 +62,14 @@ def translate_optimizer(optimizer: Any) -> tuple[model.Optimizer, Any]:
         )
 
 
-def note_sparse_gradients(plan: Plan, optimizer: model.Optimizer) -> None:
+def note_sparse_gradients(plan: Plan, optimizer: model.OptimizerSpec) -> None:
     """On TensorFlow alone, Keras 3 squares and clips each occurrence of a token by itself."""
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
     for spec in (step.spec for step in plan.steps.values()):
-        sparse = isinstance(spec, Embedding) and spec.trainable and not any(spec.penalty("table"))
-        if sparse and (clips or not isinstance(optimizer, model.SGD)):
+        sparse = (
+            isinstance(spec, EmbeddingSpec) and spec.trainable and not any(spec.penalty("kernel"))
+        )
+        if sparse and (clips or not isinstance(optimizer, model.SGDSpec)):
             plan.note(
                 f"{spec.name}: a repeated token's gradients are summed before the optimizer sees "
                 "them. On TensorFlow, Keras 3 squares and clips each occurrence by itself."

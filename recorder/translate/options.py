@@ -7,7 +7,7 @@ from nntr.errors import require
 from recorder import oracles
 from recorder.framework import keras
 
-Layer = Any
+KerasLayer = Any
 _stock = keras.activations
 # Keras function -> (INI name, negative slope)
 ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
@@ -56,7 +56,7 @@ def activation_keys(**functions: Any) -> dict[str, Any]:
     return keys | ({"negative_slope": slopes.pop()} if slopes else {})
 
 
-def layer_keys(layer: Layer) -> dict[str, Any]:
+def layer_keys(layer: KerasLayer) -> dict[str, Any]:
     """The name, `trainable` and the regularizers."""
     keys: dict[str, Any] = {"name": layer.name, "trainable": layer.trainable}
     for option, role in _PENALTY_ROLES.items():
@@ -67,7 +67,7 @@ def layer_keys(layer: Layer) -> dict[str, Any]:
     return keys
 
 
-def refusals(layer: Layer, translated: tuple[str, ...]) -> Iterator[str]:
+def refusals(layer: KerasLayer, translated: tuple[str, ...]) -> Iterator[str]:
     """The layer's options that we neither translate nor know to be without effect."""
     config = layer.get_config()
     if layer.activity_regularizer and not config.get("activity_regularizer"):
@@ -89,14 +89,14 @@ def refusals(layer: Layer, translated: tuple[str, ...]) -> Iterator[str]:
             yield f"{option}={value.get('class_name', value) if isinstance(value, dict) else value}"
 
 
-def nested(layer: Layer) -> dict[str, Layer]:
+def nested(layer: KerasLayer) -> dict[str, KerasLayer]:
     """The layers that `layer` was made from, by the constructor's argument."""
     if isinstance(layer, keras.layers.Bidirectional):
         return {"layer": layer.forward_layer, "backward_layer": layer.backward_layer}
     return {option: getattr(layer, option) for option in NESTED if option in layer.get_config()}
 
 
-def copy(layer: Layer, **changes: Any) -> Layer:
+def copy(layer: KerasLayer, **changes: Any) -> KerasLayer:
     """A new layer of the same class and options, unbuilt and without Keras's dropout."""
     config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}

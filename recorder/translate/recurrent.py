@@ -5,16 +5,16 @@ from typing import Any
 
 from nntr.errors import InputError, require
 from nntr.spec import recurrent
-from nntr.spec.registry import LAYERS
+from nntr.spec.registry import LAYER_SPECS
 from recorder import oracles
 from recorder.framework import keras
 from recorder.oracles.dropout import MaskBesideInput
-from recorder.plan import SEQUENCE, Stored, Value, natural
+from recorder.plan import SEQUENCE, KerasWeight, Value, natural
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import (
     DROPOUT_OPTIONS,
-    Layer,
+    KerasLayer,
     activation_keys,
     layer_keys,
 )
@@ -30,7 +30,7 @@ _LOOP_OPTIONS = "return_sequences return_state go_backwards stateful zero_output
 VECTOR = natural(2)
 
 
-def _cell_keys(c: Context, owner: Layer, cell: Layer) -> tuple[str, dict[str, Any]]:
+def _cell_keys(c: Context, owner: KerasLayer, cell: KerasLayer) -> tuple[str, dict[str, Any]]:
     """The cell's kind, and its INI keys."""
     cell = cell.cell if isinstance(cell, MaskBesideInput) else cell
     keys = {"unit": getattr(cell, "units", 0)} | layer_keys(cell) | {"name": owner.name}
@@ -51,24 +51,26 @@ def _cell_keys(c: Context, owner: Layer, cell: Layer) -> tuple[str, dict[str, An
     return kind, keys | ({"reset_after": cell.reset_after} if kind == "gru" else {})
 
 
-def _cell_weights(cell: Layer) -> list[Stored]:
-    stored = [Stored(weight) for weight in cell.weights]
+def _cell_weights(cell: KerasLayer) -> list[KerasWeight]:
+    stored = [KerasWeight(weight) for weight in cell.weights]
     if len(stored) == 3 and len(stored[2].variable.shape) == 2:  # two biases, as rows
-        return stored[:2] + [Stored(stored[2].variable, itemgetter(row)) for row in (0, 1)]
+        return stored[:2] + [KerasWeight(stored[2].variable, itemgetter(row)) for row in (0, 1)]
     return stored
 
 
-def _masks(layer: Layer) -> list[Stored]:
-    return [Stored(mask) for mask in getattr(layer, "masks", ())]
+def _masks(layer: KerasLayer) -> list[KerasWeight]:
+    return [KerasWeight(mask) for mask in getattr(layer, "masks", ())]
 
 
-def _directions(layer: Layer) -> list[Layer]:
+def _directions(layer: KerasLayer) -> list[KerasLayer]:
     if isinstance(layer, keras.layers.Bidirectional):
         return [layer.forward_layer, layer.backward_layer]
     return [layer]
 
 
-def _loop_keys(c: Context, owner: Layer, rnn: Layer, masked: bool) -> tuple[str, dict[str, Any]]:
+def _loop_keys(
+    c: Context, owner: KerasLayer, rnn: KerasLayer, masked: bool
+) -> tuple[str, dict[str, Any]]:
     require(isinstance(rnn, keras.layers.RNN), f"{type(rnn).__name__} is no recurrent layer")
     kind, keys = _cell_keys(c, owner, rnn.cell)
     keys |= {option: bool(getattr(rnn, option)) for option in _LOOP_OPTIONS.split()}
@@ -83,7 +85,7 @@ def _loop_keys(c: Context, owner: Layer, rnn: Layer, masked: bool) -> tuple[str,
     *(oracles.DropoutRNN, oracles.LastRowBidirectional),
     options=f"{_CELL_OPTIONS} {_LOOP_OPTIONS} cell rate layer backward_layer merge_mode",
 )
-def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def sequence(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(len(inputs[0].shape) == 3, f"needs (batch, time, features), not {inputs[0].shape}")
     x, *states = map(c.plan.arranged, inputs)
     mask = masks.obeyed_beside_state(c, layer, x) if states else masks.obeyed(c, x)
@@ -113,9 +115,9 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         # Unrolled, Keras zeroes the wrong steps of a masked backward pass.
         rnn.unroll, rnn.use_cudnn = x.shape[1] <= LONGEST_UNROLLED and not mask, False
     weights = [stored for rnn in rnns for stored in _cell_weights(rnn.cell) + _masks(rnn)]
-    weights += [Stored(state) for rnn in rnns if rnn.stateful for state in rnn.states]
+    weights += [KerasWeight(state) for rnn in rnns if rnn.stateful for state in rnn.states]
 
-    spec = LAYERS[kind](mask_from=mask, **keys)  # type: ignore[call-arg]
+    spec = LAYER_SPECS[kind](mask_from=mask, **keys)  # type: ignore[call-arg]
     shapes = spec.outputs([value.stored_shape for value in (x, *states)])
     sequences = keys["return_sequences"] * (2 if keys.get("merge_mode") == "none" else 1)
     outputs = [
@@ -135,7 +137,7 @@ def sequence(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     *(oracles.NntrainerCell, oracles.DropoutCell, oracles.ZoneoutCell, MaskBesideInput),
     options=f"{_CELL_OPTIONS} cell rate rates steps",
 )
-def single_step(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def single_step(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     inputs = list(map(c.plan.arranged, inputs))
     wraps = isinstance(layer, oracles.DropoutCell | oracles.ZoneoutCell)
     kind, keys = _cell_keys(c, layer, layer.cell if wraps else layer)
@@ -147,7 +149,7 @@ def single_step(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         keys |= {"test": True, "max_timestep": layer.steps}
         keys |= dict(zip(("hidden_state_zoneout_rate", "cell_state_zoneout_rate"), layer.rates))
     twin = c.twin(layer, inputs[0].shape)
-    spec = LAYERS[kind](**keys | step)
+    spec = LAYER_SPECS[kind](**keys | step)
     state = ((inputs[0].shape[0], keys["unit"]), VECTOR)
     ys = c.plan.add(
         spec,
@@ -160,7 +162,7 @@ def single_step(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates(oracles.TimestepGRUCell, options="units steps")
-def timestep_cell(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def timestep_cell(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x, *state = inputs
     earlier = [call for call in c.flat.calls[: c.flat.calls.index(c.call)] if call.layer is layer]
     require(
@@ -170,7 +172,7 @@ def timestep_cell(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     twin = c.twin(layer, x.shape)
     keys = layer_keys(layer)
     keys["timestep"] = len(earlier)
-    spec = recurrent.TimestepGRUCell(unit=layer.units, max_timestep=layer.steps, **keys)
+    spec = recurrent.TimestepGRUCellSpec(unit=layer.units, max_timestep=layer.steps, **keys)
     output = ((x.shape[0], layer.units), VECTOR)
     given = [c.plan.arranged(x), *state]
     ys = c.plan.add(
@@ -180,31 +182,33 @@ def timestep_cell(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates(oracles.GRUBlockCell, options="units")
-def block_cell(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def block_cell(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x, h = map(c.plan.arranged, inputs)
     twin = c.twin(layer, x.shape)
-    spec = recurrent.GRUBlockCell(unit=layer.units, **layer_keys(layer))
+    spec = recurrent.GRUBlockCellSpec(unit=layer.units, **layer_keys(layer))
     return c.plan.add(
         spec,
         lambda xs, mask: twin(*xs[:2], probes=xs[2:]),
         [x, h],
         [(h.shape, VECTOR)] * 4,
-        list(map(Stored, twin.weights)),
+        list(map(KerasWeight, twin.weights)),
     )
 
 
 @translates(oracles.SRU, oracles.SRUCell, options="bidirectional masked")
-def sru(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def sru(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(not inputs[0].mask, "a padding mask is not implemented")
     keys = layer_keys(layer)
-    spec: recurrent.SRU = recurrent.SRUCell(**keys)
+    spec: recurrent.SRUSpec = recurrent.SRUCellSpec(**keys)
     axes = VECTOR
     if isinstance(layer, oracles.SRU):
-        spec = recurrent.SRU(bidirectional=layer.bidirectional, stored_mask=layer.masked, **keys)
+        spec = recurrent.SRUSpec(
+            bidirectional=layer.bidirectional, stored_mask=layer.masked, **keys
+        )
         axes = SEQUENCE if layer.bidirectional else (None, 2, 1)
     x, states = c.plan.arranged(inputs[0], axes), map(c.plan.arranged, inputs[1:])
     twin = c.twin(layer, x.shape)
-    weights = list(map(Stored, twin.weights))
+    weights = list(map(KerasWeight, twin.weights))
     return c.plan.add(
         spec, lambda xs, mask: twin(*xs), [x, *states], [(x.shape, axes)] * 2, weights
     )

@@ -4,11 +4,11 @@ from typing import Any
 
 from nntr.errors import require
 from nntr.spec import spatial
-from recorder.plan import SEQUENCE, Axes, Stored, Value
+from recorder.plan import SEQUENCE, Axes, KerasWeight, Value
 from recorder.translate import masks
 from recorder.translate.basic import activate, calling
 from recorder.translate.context import Context, translates
-from recorder.translate.options import Layer, layer_keys
+from recorder.translate.options import KerasLayer, layer_keys
 
 _AXES: dict[tuple[int, str], Axes] = {
     (3, "channels_last"): (2, None, 1),
@@ -19,14 +19,14 @@ _AXES: dict[tuple[int, str], Axes] = {
 _WINDOW = "strides padding data_format"
 
 
-def _channels_first(c: Context, layer: Layer, x: Value) -> Value:
+def _channels_first(c: Context, layer: KerasLayer, x: Value) -> Value:
     rank = 3 if type(layer).__name__.endswith("1D") else 4
     require(len(x.shape) == rank, f"needs an input of rank {rank}, not {x.shape}")
     return c.plan.arranged(x, _AXES[rank, layer.data_format])
 
 
 @translates("Conv1D", "Conv2D", options=f"filters kernel_size dilation_rate use_bias {_WINDOW}")
-def convolution(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def convolution(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = _channels_first(c, layer, inputs[0])
     twin = c.twin(layer, x.shape, activation=None)
     keys: dict[str, Any] = layer_keys(layer)
@@ -36,15 +36,15 @@ def convolution(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
         "stride": layer.strides,
         "dilation": layer.dilation_rate,
     }
-    spec: spatial.Convolution
+    spec: spatial.ConvolutionSpec
     if layer.rank == 2:
-        spec = spatial.Conv2D(**sizes, **keys)
+        spec = spatial.Conv2DSpec(**sizes, **keys)
     else:
         if layer.padding == "causal" and layer.strides != (1,):  # nntrainer's `causal` pads less
             keys["padding"] = f"{(layer.kernel_size[0] - 1) * layer.dilation_rate[0]},0"
-        spec = spatial.Conv1D(**{key: size for key, (size,) in sizes.items()}, **keys)
-    kernel = Stored(twin.kernel, lambda k: k.transpose(-1, -2, *range(layer.rank)))
-    weights = [kernel, *map(Stored, twin.weights[1:])]
+        spec = spatial.Conv1DSpec(**{key: size for key, (size,) in sizes.items()}, **keys)
+    kernel = KerasWeight(twin.kernel, lambda k: k.transpose(-1, -2, *range(layer.rank)))
+    weights = [kernel, *map(KerasWeight, twin.weights[1:])]
     [y] = c.plan.add(spec, calling(twin), [x], [(c.output_shape(twin, x.shape), x.axes)], weights)
     return [activate(c, f"{layer.name}_activation", layer.activation, y)]
 
@@ -53,14 +53,14 @@ def convolution(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     *("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D"),
     options=f"pool_size {_WINDOW}",
 )
-def pooling(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x], size, stride = inputs, layer.pool_size, layer.strides
     if len(size) == 1 and x.axes == SEQUENCE and layer.data_format == "channels_last":
         size, stride = (*size, 1), (*stride, 1)  # time is the height: nothing needs moving
     else:
         x, size, stride = _channels_first(c, layer, x), (1, *size)[-2:], (1, *stride)[-2:]
     twin = c.twin(layer, x.shape)
-    spec = spatial.Pooling2D(
+    spec = spatial.Pooling2DSpec(
         name=layer.name,
         pooling=layer.pool_mode,
         pool_size=size,
@@ -79,11 +79,11 @@ def pooling(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
     ),
     options="data_format keepdims",
 )
-def global_pooling(c: Context, layer: Layer, inputs: list[Value]) -> list[Value]:
+def global_pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = _channels_first(c, layer, inputs[0])
     twin, kind = c.twin(layer, x.shape), type(layer).__name__
     masked = masks.obeyed(c, x) if kind == "GlobalAveragePooling1D" else ()
-    spec = spatial.Pooling2D(
+    spec = spatial.Pooling2DSpec(
         name=layer.name,
         pooling="global_max" if "Max" in kind else "global_average",
         mask_from=masked,

@@ -10,7 +10,7 @@ from nntr.layers.activations import ACTIVATIONS, Activation, Slope, from_formula
 from nntr.layers.base import Layer
 from nntr.layers.basic import ActivationLayer
 from nntr.spec import basic
-from nntr.spec.recurrent import Recurrent
+from nntr.spec.recurrent import RecurrentSpec
 from nntr.trace.base import Array
 
 Change = Callable[[Activation], Activation]
@@ -20,12 +20,12 @@ HARD = ("hard_sigmoid", "hard_sigmoid_keras2")
 def activation_keys(site: Site) -> dict[str, str]:
     """The layer's elementwise activations, by INI key."""
     spec = site.spec
-    if isinstance(spec, Recurrent):
+    if isinstance(spec, RecurrentSpec):
         keys = [
             k for k in ("hidden_state_activation", "recurrent_activation") if k not in spec.lacks
         ]
         return {key: getattr(spec, key) for key in keys}
-    if isinstance(spec, basic.Activation) and spec.activation != "softmax":
+    if isinstance(spec, basic.ActivationSpec) and spec.activation != "softmax":
         return {"activation": spec.activation}
     return {}
 

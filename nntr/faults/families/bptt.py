@@ -7,7 +7,7 @@ from nntr.layers import recurrent
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.layers.cells import Cell, CellWeights
 from nntr.layers.scan import Blend, State
-from nntr.spec.recurrent import SRU, Recurrent
+from nntr.spec.recurrent import SRUSpec, RecurrentSpec
 from nntr.trace.base import Array
 
 LONGEST_WINDOW = 64  # truncations tried one by one; past it, only round numbers
@@ -217,7 +217,7 @@ class FinalStateIgnored(Tampering, id="final-state-grad-ignored", stage="backwar
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Recurrent | SRU):
+        if isinstance(site.spec, RecurrentSpec | SRUSpec):
             used = [n for n, shares in enumerate(site.node.consumers) if n and shares]
             if len(used) > 1:
                 yield Variant("every state", ignored=used)

@@ -8,7 +8,7 @@ from nntr.faults.base import Fault, Fit, Misreading, Site, Variant, Variants, wh
 from nntr.layers.activations import ACTIVATIONS, Activation
 from nntr.layers.cells import GRU, LSTM, Cell, Path
 from nntr.layers.scan import State
-from nntr.spec.recurrent import Recurrent
+from nntr.spec.recurrent import RecurrentSpec
 from nntr.trace.base import Array
 
 
@@ -21,7 +21,7 @@ class GRUResetPlacement(Misreading, id="gru-reset-placement"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Recurrent) and site.spec.cell == "gru":
+        if isinstance(site.spec, RecurrentSpec) and site.spec.cell == "gru":
             after = not site.spec.reset_after
             yield Variant(f"it resets {'after' if after else 'before'}", reset_after=after)
 

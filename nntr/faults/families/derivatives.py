@@ -9,9 +9,9 @@ from nntr.faults.base import SCALE, Fault, Site, Tampering, Variant, Variants, g
 from nntr.faults.families.layout import TRANSPOSITIONS, Move, gate_orders, matrices
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.spec.graph import Node
-from nntr.spec.losses import Loss
-from nntr.spec.model import SGD
-from nntr.spec.recurrent import Recurrent
+from nntr.spec.losses import LossSpec
+from nntr.spec.model import SGDSpec
+from nntr.spec.recurrent import RecurrentSpec
 from nntr.trace.base import Array
 from nntr.train.network import Network
 
@@ -30,7 +30,7 @@ class Edited(Tampering):
 
 
 def _derivative_sets(site: Site) -> Iterator[tuple[str, list[Any]]]:
-    if isinstance(site.spec, Loss):
+    if isinstance(site.spec, LossSpec):
         return
     for label, names in groups(site.node.gradients).items():
         yield f"the gradient of {label}", names
@@ -43,7 +43,7 @@ def _derivative_sets(site: Site) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _frozen_recurrent(site: Site) -> bool:
-    return isinstance(site.spec, Recurrent) and not site.spec.trainable
+    return isinstance(site.spec, RecurrentSpec) and not site.spec.trainable
 
 
 class Zeroed(Edited):
@@ -181,7 +181,7 @@ class UpdatedTooEarly(Tampering, id="dx-uses-updated-weights", stage="backward")
     def variants(cls, site: Site) -> Variants:
         optimizer = site.graph.model.optimizer
         names = [n for n in site.node.gradients if n.endswith(("weight", "weight_ih", "filter"))]
-        if isinstance(optimizer, SGD) and names and not site.spec.type.startswith("sru"):
+        if isinstance(optimizer, SGDSpec) and names and not site.spec.type.startswith("sru"):
             yield Variant(rate=optimizer.learning_rate, names=names)
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:

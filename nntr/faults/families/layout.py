@@ -8,8 +8,8 @@ import numpy as np
 
 from nntr.faults.base import Site, Tampering, Variant, Variants, groups
 from nntr.layers.base import Derivatives, Weights
-from nntr.spec.basic import Concat, Flatten
-from nntr.spec.spatial import Convolution
+from nntr.spec.basic import ConcatSpec, FlattenSpec
+from nntr.spec.spatial import ConvolutionSpec
 from nntr.trace.base import Array
 
 Move = Callable[[Array], Array]  # reorders an array's values and keeps its shape
@@ -274,7 +274,7 @@ class FilterLayout(Misplaced, id="filter-layout"):
         def keras_order(w: Array) -> Array:
             return w.reshape(*w.shape[2:], w.shape[1], -1).transpose(3, 2, 0, 1)
 
-        if isinstance(site.spec, Convolution):
+        if isinstance(site.spec, ConvolutionSpec):
             yield Variant("flipped", move=lambda w: w[:, :, ::-1, ::-1], names=["filter"])
             yield Variant("read as (h, w, channels, filters)", move=keras_order, names=["filter"])
 
@@ -302,7 +302,7 @@ class FlattenChannelsLast(Misplaced, id="flatten-channels-last"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Flatten) and 1 < site.x[1] < site.y[3]:
+        if isinstance(site.spec, FlattenSpec) and 1 < site.x[1] < site.y[3]:
             yield Variant(move=lambda x: x.transpose(0, 2, 3, 1).reshape(x.shape), names=["x"])
 
 
@@ -345,7 +345,7 @@ class InputsReversed(Tampering, id="concat-order"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Concat) and len(site.node.inputs) > 1:
+        if isinstance(site.spec, ConcatSpec) and len(site.node.inputs) > 1:
             yield Variant()
 
     def inputs(self, inputs: list[Array]) -> list[Array]:

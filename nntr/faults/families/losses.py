@@ -8,7 +8,7 @@ from nntr.faults.base import SCALE, Fault, Fit, Misreading, Site, Tampering, Var
 from nntr.layers import losses
 from nntr.layers.activations import sigmoid, softmax
 from nntr.layers.base import Derivatives, Forward, Weights
-from nntr.spec.losses import CrossSigmoid, CrossSoftmax, Loss
+from nntr.spec.losses import CrossSigmoidSpec, CrossSoftmaxSpec, LossSpec
 from nntr.trace.base import Array
 
 
@@ -46,7 +46,7 @@ class LossSumNotMean(ScaledLoss, id="loss-sum-not-mean"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        for size, label in _sizes(site).items() if isinstance(site.spec, Loss) else ():
+        for size, label in _sizes(site).items() if isinstance(site.spec, LossSpec) else ():
             yield from _placements(f"times {size} ({label})", factor=size)
 
 
@@ -59,7 +59,7 @@ class LossAveragedTwice(ScaledLoss, id="loss-averaged-twice"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        for size, label in _sizes(site).items() if isinstance(site.spec, Loss) else ():
+        for size, label in _sizes(site).items() if isinstance(site.spec, LossSpec) else ():
             yield from _placements(f"divided by {size} ({label})", factor=1 / size)
 
 
@@ -72,7 +72,7 @@ class LossScaled(ScaledLoss, id="loss-scaled"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        return _placements("times {}", SCALE) if isinstance(site.spec, Loss) else []
+        return _placements("times {}", SCALE) if isinstance(site.spec, LossSpec) else []
 
 
 class MaskedLossDenominator(Misreading, id="masked-loss-denominator"):
@@ -84,7 +84,7 @@ class MaskedLossDenominator(Misreading, id="masked-loss-denominator"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Loss) and site.node.masks:
+        if isinstance(site.spec, LossSpec) and site.node.masks:
             yield Variant(mean_over_padding=not site.spec.mean_over_padding)
 
 
@@ -101,9 +101,9 @@ class ProbabilitiesForLogits(Tampering, id="probabilities-for-logits"):
     def variants(cls, site: Site) -> Variants:
         for loss in site.graph.losses:
             if loss.inputs[0] == site.node.outputs[0] and isinstance(
-                loss.spec, CrossSigmoid | CrossSoftmax
+                loss.spec, CrossSigmoidSpec | CrossSoftmaxSpec
             ):
-                function = sigmoid if isinstance(loss.spec, CrossSigmoid) else softmax
+                function = sigmoid if isinstance(loss.spec, CrossSigmoidSpec) else softmax
                 yield Variant(f"they belong in {loss.outputs[1]}", function=function)
 
     def outputs(self, outputs: list[Array]) -> list[Array]:

@@ -86,7 +86,7 @@ class RMSpropEpsilon(Misreading, id="rmsprop-epsilon-outside", stage="update"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, model.RMSprop):
+        if isinstance(site.spec, model.RMSpropSpec):
             outside = not site.spec.epsilon_outside
             yield Variant("outside" if outside else "inside", epsilon_outside=outside)
 
@@ -239,7 +239,7 @@ class MomentsForgotten(Fault, Optimizer, id="optimizer-state-lost", stage="updat
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        return when(not isinstance(site.spec, model.SGD))
+        return when(not isinstance(site.spec, model.SGDSpec))
 
     def moment(self, name: str, key: str, keep: float, new: Array) -> Array:
         return new

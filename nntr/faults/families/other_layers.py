@@ -9,13 +9,13 @@ from nntr.layers import basic, normalization, spatial
 from nntr.layers.base import Derivatives, Forward, Weights
 from nntr.layers.normalization import Axes
 from nntr.spec.base import Shape
-from nntr.spec.basic import BatchNormalization, LayerNormalization
-from nntr.spec.spatial import Conv1D, Convolution, Pooling2D, Window
+from nntr.spec.basic import BatchNormalizationSpec, LayerNormalizationSpec
+from nntr.spec.spatial import Conv1DSpec, ConvolutionSpec, Pooling2DSpec, Window
 from nntr.trace.base import Array
 
 
 def _normalizes(site: Site) -> bool:
-    return isinstance(site.spec, BatchNormalization | LayerNormalization)
+    return isinstance(site.spec, BatchNormalizationSpec | LayerNormalizationSpec)
 
 
 class VarianceUnbiased(Fault, normalization.Normalization, id="variance-unbiased"):
@@ -40,7 +40,7 @@ class MovingVarianceUnbiased(Tampering, id="moving-variance-unbiased"):
     def variants(cls, site: Site) -> Variants:
         spec = site.spec
         return when(
-            isinstance(spec, BatchNormalization) and prod(site.x) > site.x[spec.along(site.x)]
+            isinstance(spec, BatchNormalizationSpec) and prod(site.x) > site.x[spec.along(site.x)]
         )
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
@@ -83,7 +83,7 @@ class NormalizationStatistics(Misreading, id="norm-statistics-wrong"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, BatchNormalization):
+        if isinstance(site.spec, BatchNormalizationSpec):
             other = "moving" if site.spec.statistics == "batch" else "batch"
             yield Variant(f"it uses the {other} statistics", statistics=other)
 
@@ -137,9 +137,11 @@ class PaddingSide(Misreading, id="padding-side"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Convolution | Pooling2D):
+        if isinstance(site.spec, ConvolutionSpec | Pooling2DSpec):
             (top, bottom), (left, right) = site.spec.window(site.x).padding
-            sides = (right, left) if isinstance(site.spec, Conv1D) else (bottom, top, right, left)
+            sides = (
+                (right, left) if isinstance(site.spec, Conv1DSpec) else (bottom, top, right, left)
+            )
             if top != bottom or left != right:
                 yield Variant(padding=",".join(map(str, sides)))
 
@@ -225,7 +227,7 @@ class FilterUnflipped(Tampering, id="filter-unflipped-in-dx", stage="backward"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        return when(isinstance(site.spec, Convolution))
+        return when(isinstance(site.spec, ConvolutionSpec))
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         outputs, back = self.inner.forward(inputs, weights, mask)

@@ -19,7 +19,7 @@ from nntr.layers import recurrent
 from nntr.layers.base import Forward, Weights
 from nntr.layers.cells import CellWeights
 from nntr.layers.scan import Blend, State
-from nntr.spec.recurrent import Recurrent, Sequence
+from nntr.spec.recurrent import RecurrentSpec, SequenceSpec
 from nntr.trace.base import Array
 
 Gradients = tuple[Array, State, CellWeights]
@@ -159,7 +159,7 @@ class InitialStateIgnored(Tampering, id="initial-state-ignored"):
     @classmethod
     def variants(cls, site: Site) -> Variants:
         spec = site.spec
-        return when(isinstance(spec, Recurrent) and (site.node.inputs[1:] or spec.running()))
+        return when(isinstance(spec, RecurrentSpec) and (site.node.inputs[1:] or spec.running()))
 
     def inputs(self, inputs: list[Array]) -> list[Array]:
         return [inputs[0], *(0 * state for state in inputs[1:])]
@@ -225,7 +225,7 @@ class MaskedOutput(Misreading, id="masked-output-convention"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Sequence) and site.node.masks:
+        if isinstance(site.spec, SequenceSpec) and site.node.masks:
             yield Variant(zero_output_for_mask=not site.spec.zero_output_for_mask)
 
 
@@ -253,7 +253,7 @@ class MergeModeWrong(Misreading, id="merge-mode-wrong"):
     @classmethod
     def variants(cls, site: Site) -> Variants:
         modes = ("sum", "ave", "mul")
-        if isinstance(site.spec, Sequence) and site.spec.merge_mode in modes:
+        if isinstance(site.spec, SequenceSpec) and site.spec.merge_mode in modes:
             yield from (Variant(m, merge_mode=m) for m in modes if m != site.spec.merge_mode)
 
 
@@ -315,5 +315,9 @@ class DropoutNotRescaled(Misreading, id="dropout-not-rescaled"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, Recurrent) and site.spec.stored_mask and site.spec.dropout_rate:
+        if (
+            isinstance(site.spec, RecurrentSpec)
+            and site.spec.stored_mask
+            and site.spec.dropout_rate
+        ):
             yield Variant(dropout_rate=0.0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from nntr.faults.base import SCALE, Site, Tampering, Variant, Variants, groups
 from nntr.layers.base import Derivatives, Weights
-from nntr.spec.losses import Loss
+from nntr.spec.losses import LossSpec
 from nntr.trace.base import Array
 
 
@@ -119,7 +119,7 @@ class OutputScaled(Tampering, id="output-scaled"):
 
     @classmethod
     def variants(cls, site: Site) -> Variants:
-        if not isinstance(site.spec, Loss):
+        if not isinstance(site.spec, LossSpec):
             yield from (Variant("by {}", SCALE, differentiated=either) for either in (True, False))
 
     def outputs(self, outputs: list[Array]) -> list[Array]:
