@@ -64,7 +64,7 @@ def _judged(
 ) -> Verdict:
     verdict = judge(golden, trace, tolerance, required)
     if verdict.measurements.mismatches:
-        from nntr.faults.diagnosis import diagnose
+        from nntr.faults.diagnosis.causes import diagnose
 
         diagnose(verdict)
     return verdict

@@ -86,7 +86,7 @@ def test_fault_is_located_and_named_on_unseen_models(fault, unseen):
     for golden, injection in visible:
         result = injected(golden, injection)
         [place] = injection.places
-        assert result.first.phase in PHASES[injection.stage]
+        assert result.first.phase in PHASES[injection.fault.shows_in()]
         assert place == OPTIMIZER or place in result.findings[0].suspects
         # A model may be too small to tell, but a cause that is given must include the right one.
         assert not result.causes or fault.id in result.causes
@@ -156,7 +156,7 @@ def test_every_order_of_the_lstm_gates_is_named_with_its_order():
 )
 def test_a_constant_factor_is_fitted_and_reported(fault, detail, factor):
     golden = nntr.load(revealing("gru"))
-    result = injected(golden, spelling(golden, fault, detail)._replace(number=factor))
+    result = injected(golden, spelling(golden, fault, detail).with_amount(factor))
     [cause] = result.findings[0].causes
     assert cause.id == fault
     assert float(cause.detail.rpartition(" ")[2]) == pytest.approx(factor, rel=2e-5)

@@ -14,7 +14,7 @@ INTRODUCTION = """# Fault catalogue
 The {count} mistakes that `nntr verify` can name and `nntr mutate` injects. Most stand for many
 spellings: every order of the gates, every truncation length, any constant factor.
 [Diagnosis](diagnosis.md) explains how a cause is chosen. `make docs` writes this page from the
-docstrings in `nntr/faults/families/`.
+docstrings in `nntr/faults/catalogue/`.
 """
 
 

@@ -1,140 +1,122 @@
 """List the faults that could sit in some nodes, and build a network and optimizer with them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from nntr.faults import catalogue
-from nntr.faults.base import Fault, Misreading, Site, Stage, Tampering, Variant
-from nntr.layers import LAYERS, Layer
-from nntr.layers.cells import CELLS, Cell
+from nntr.faults.base import Fault
+from nntr.faults.catalogue import FAULTS
+from nntr.faults.forms.cell import CellFault, faulty_cell
+from nntr.faults.forms.layer import ActivationFault, Misreading, S, TamperedLayer, Tampering
+from nntr.faults.forms.network import FaultyNetwork, NetworkFault
+from nntr.faults.forms.normalization import NormalizationFault, faulty_normalization
+from nntr.faults.forms.optimizer import OptimizerFault, faulty_optimizer
+from nntr.faults.forms.pooling import FaultyPooling, PoolingFault
+from nntr.faults.forms.sequence import FaultySequence, SequenceFault
+from nntr.faults.site import Site
+from nntr.layers import LAYERS
+from nntr.layers.base import AnyLayer
 from nntr.layers.recurrent import CellLayout
+from nntr.spec.basic import NormalizationSpec
 from nntr.spec.graph import Graph, Node
+from nntr.spec.recurrent import SequenceSpec
+from nntr.spec.spatial import Pooling2DSpec
 from nntr.train.network import Network
-from nntr.train.optimizers import OPTIMIZERS, Optimizer
+from nntr.train.optimizers import AnyOptimizer
 
 OPTIMIZER = ""  # stands for the optimizer among the names of layers
+Form = TypeVar("Form", bound=Fault)
 
 
 class Injection(NamedTuple):
-    fault: type[Fault]
-    places: dict[str, Variant]  # by layer
-    number: float | None = None  # of a fitted variant
+    """One variant of a fault, in one layer or in several of a type."""
+
+    places: dict[str, Fault]  # by layer
 
     @property
-    def variant(self) -> Variant:
+    def fault(self) -> Fault:
         return next(iter(self.places.values()))
 
     @property
-    def stage(self) -> Stage:
-        return self.variant.stage or self.fault.stage
-
-    @property
-    def wraps(self) -> bool:
-        return issubclass(self.fault, Tampering)
+    def is_fitted(self) -> bool:
+        return self.fault.fitted_from is not None
 
     @property
     def detail(self) -> str:
-        return self.variant.detail.replace("{}", f"{self._number():.6g}")
+        return self.fault.detail.replace("{}", f"{self.fault.amount:.6g}")
 
-    def _number(self) -> float:
-        fit = self.variant.fit
-        return self.number if self.number is not None else fit.example if fit else 0.0
-
-    def settings(self, place: str) -> dict[str, Any]:
-        variant = self.places[place]
-        return variant.settings | ({variant.fit.attribute: self._number()} if variant.fit else {})
+    def with_amount(self, amount: float) -> "Injection":
+        return Injection({at: replace(fault, amount=amount) for at, fault in self.places.items()})
 
 
 def injections(
-    graph: Graph, nodes: Sequence[Node], faults: Sequence[type[Fault]] = catalogue.FAULTS
+    graph: Graph, nodes: Sequence[Node], kinds: Sequence[type[Fault]] = FAULTS
 ) -> Iterator[Injection]:
     """Every variant in each node, and in all nodes of a type at once, since they share code."""
-    for fault in faults:
-        if fault.stage == "update":
-            kind = OPTIMIZERS[graph.model.optimizer.type]
-            if graph.trained and issubclass(kind, HOSTS[fault] or Optimizer):
-                site = Site(graph, graph.nodes[0], graph.model.optimizer)
-                yield from (Injection(fault, {OPTIMIZER: v}) for v in fault.variants(site))
+    sites = [Site(graph, node) for node in nodes]
+    for kind in kinds:
+        if kind.phase == "update":
+            variants = kind.variants(Site(graph, graph.nodes[0])) if graph.trained else ()
+            yield from (Injection({OPTIMIZER: fault}) for fault in variants)
             continue
-        alike: dict[tuple[str, str, Stage | None], dict[str, Variant]] = {}
-        for node in nodes:
-            if _can_host(node, fault):
-                for variant in fault.variants(Site(graph, node, node.spec)):
-                    kin = node.spec.type, variant.detail, variant.stage
-                    alike.setdefault(kin, {})[node.name] = variant
-                    yield Injection(fault, {node.name: variant})
-        if HOSTS[fault] is not Network:
-            yield from (Injection(fault, places) for places in alike.values() if len(places) > 1)
-
-
-def _overridden(fault: type[Fault]) -> type | None:
-    if issubclass(fault, Tampering | Misreading):
-        return None
-    return next(base for base in fault.__mro__ if not issubclass(base, Fault))
-
-
-HOSTS = {fault: _overridden(fault) for fault in catalogue.FAULTS}  # the correct class, if any
-
-
-def _can_host(node: Node, fault: type[Fault]) -> bool:
-    host, layer = HOSTS[fault], LAYERS[node.spec.type]
-    if host is None or host is Network:
-        return True
-    if issubclass(host, Cell):
-        return issubclass(layer, CellLayout) and issubclass(CELLS[node.spec.cell], host)  # type: ignore[attr-defined]
-    return issubclass(layer, host)
+        alike: dict[object, dict[str, Fault]] = {}
+        for site in filter(kind.fits, sites):
+            seen: Counter[str] = Counter()  # variants may differ in ways that the user is not told
+            for fault in kind.variants(site):
+                seen[fault.detail] += 1
+                variant = site.spec.type, fault.detail, seen[fault.detail]
+                alike.setdefault(variant, {})[site.node.name] = fault
+                yield Injection({site.node.name: fault})
+        if not issubclass(kind, NetworkFault):
+            yield from (Injection(places) for places in alike.values() if len(places) > 1)
 
 
 def build(
-    graph: Graph, faults: Sequence[Injection], dtype: Any, nodes: Sequence[Node] | None = None
-) -> tuple[Network, Optimizer]:
+    graph: Graph, injected: Sequence[Injection], dtype: Any, nodes: Sequence[Node] | None = None
+) -> tuple[Network, AnyOptimizer]:
+    by_place: dict[str, list[Fault]] = {}
+    for injection in injected:
+        for place, fault in injection.places.items():
+            by_place.setdefault(place, []).append(fault.fresh())
     chosen = list(graph.nodes if nodes is None else nodes)
-    layers = {
-        node.name: _layer(node, here)
-        for node in chosen
-        if (here := [injection for injection in faults if node.name in injection.places])
-    }
-    wiring = [(i, place) for i in faults if HOSTS[i.fault] is Network for place in i.places]
-    network = _mixed(Network, wiring)(graph, dtype, chosen, layers)
-    updates = [(injection, OPTIMIZER) for injection in faults if OPTIMIZER in injection.places]
-    optimizer = _mixed(OPTIMIZERS[graph.model.optimizer.type], updates)(graph)
-    optimizer.spec = _misread(optimizer.spec, updates)
-    return network, optimizer
+    layers = {n.name: _layer(n, by_place[n.name]) for n in chosen if n.name in by_place}
+    network = FaultyNetwork(graph, dtype, chosen, layers)
+    network.faults = _of(NetworkFault, [fault for here in by_place.values() for fault in here])
+    updates = by_place.get(OPTIMIZER, [])
+    spec = _misread(graph.model.optimizer, updates)
+    return network, faulty_optimizer(graph, spec, _of(OptimizerFault, updates))
 
 
-Placed = list[tuple[Injection, str]]
-
-
-def _layer(node: Node, faults: list[Injection]) -> Layer:
-    placed = [(injection, node.name) for injection in faults]
-    layer = _mixed(LAYERS[node.spec.type], placed)(_misread(node.spec, placed))
-    if isinstance(layer, CellLayout):
-        layer.cell = _mixed(layer.cell, placed)
-    for injection in faults:
-        if issubclass(injection.fault, Tampering):
-            layer = injection.fault(layer, injection.settings(node.name))
+def _layer(node: Node, faults: list[Fault]) -> AnyLayer:
+    spec = _misread(node.spec, faults)
+    layer: AnyLayer
+    if isinstance(spec, SequenceSpec):
+        layer = FaultySequence(spec, _of(SequenceFault, faults))
+    elif isinstance(spec, Pooling2DSpec):
+        layer = FaultyPooling(spec, _of(PoolingFault, faults))
+    elif isinstance(spec, NormalizationSpec):
+        layer = faulty_normalization(spec, _of(NormalizationFault, faults))
+    else:
+        layer = LAYERS[spec.type](spec)
+    if isinstance(layer, CellLayout) and (in_cell := _of(CellFault, faults)):
+        layer.make_cell = partial(faulty_cell, layer.spec.cell, in_cell)
+    for change in _of(ActivationFault, faults):
+        for key, name in spec.activations().items():
+            layer.activations[key] = change.activation(name, layer.activations[key])
+    for tampering in _of(Tampering, faults):
+        layer = TamperedLayer(layer, tampering)
     return layer
 
 
-def _misread(spec: Any, placed: Placed) -> Any:
-    for injection, place in placed:
-        if issubclass(injection.fault, Misreading):
-            spec = replace(spec, **injection.settings(place))
+def _misread(correct: S, faults: list[Fault]) -> S:
+    spec = correct
+    for fault in _of(Misreading, faults):
+        spec = fault.misread(correct, spec)
     return spec
 
 
-def _mixed(correct: type, placed: Placed) -> Any:
-    """`correct` with the overrides of those faults that subclass it, or one of its bases."""
-    bases = []
-    settings: dict[str, Any] = {}
-    for injection, place in placed:
-        if (host := HOSTS[injection.fault]) and issubclass(correct, host):
-            bases.append(injection.fault)
-            settings |= injection.settings(place)
-    if not bases:
-        return correct
-    # The fault of the most specific host comes first, or Python finds no method order.
-    bases.sort(key=lambda fault: -len(fault.__mro__))
-    return type(correct.__name__, tuple(dict.fromkeys([*bases, correct])), settings)
+def _of(form: type[Form], faults: list[Fault]) -> list[Form]:
+    return [fault for fault in faults if isinstance(fault, form)]

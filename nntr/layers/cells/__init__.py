@@ -7,4 +7,6 @@ from nntr.layers.cells.gru import GRU
 from nntr.layers.cells.lstm import LSTM
 from nntr.layers.cells.rnn import RNN
 
+__all__ = ["CELLS", "GRU", "LSTM", "RNN"]
+
 CELLS: dict[str, type[Cell[Any]]] = {"rnn": RNN, "lstm": LSTM, "gru": GRU}

@@ -1,171 +1,179 @@
 """Terms of the forward pass that are dropped, doubled or scaled."""
 
-import numpy as np
+from collections.abc import Iterable
+from typing import Self
 
-from nntr.faults.base import SCALE, Site, Tampering, Variant, Variants, groups
+import numpy as np
+from msgspec.structs import replace
+
+from nntr.faults.forms.layer import Tampering
+from nntr.faults.site import Site
 from nntr.layers.base import Derivatives, Weights
 from nntr.spec.losses import LossSpec
 from nntr.trace.base import Array
 
 
 class Scaled(Tampering):
-    """Multiplies `columns` of the weights in `names` by `factor`."""
+    """Multiplies `columns` of the weights in `names` by `amount`."""
 
     names: list[str]
-    factor = 0.0
-    columns = slice(None)
-    differentiated = True  # does the backward pass know of the mistake, as autograd would?
+    columns: slice | None = None  # by default, all
+    differentiated: bool = True  # does the backward pass know of the mistake, as autograd would?
 
     def weights(self, weights: Weights) -> Weights:
         scaled = {name: weights[name].copy() for name in self.names}
         for weight in scaled.values():
-            weight[..., self.columns] *= self.factor
+            weight[..., self.columns or slice(None)] *= self.amount
         return weights | scaled
 
     def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
         return dxs, self.weights(gradients) if self.differentiated else gradients
 
-
-def _either_backward(detail: str, **settings: object) -> Variants:
-    for differentiated in (True, False):
-        yield Variant(detail, None, None, differentiated=differentiated, **settings)
+    def either_backward(self) -> list[Self]:
+        return [self, replace(self, differentiated=False)]
 
 
-def _second_biases(site: Site) -> list[str]:
-    return [n for n in site.biases if n.endswith("bias_hh") and len(site.spec.gates()) == 3]
-
-
-class GRURecurrentBiasDropped(Scaled, id="gru-recurrent-bias-dropped"):
+class GRURecurrentBiasDropped(Scaled):
     """The GRU's second bias is taken as zero.
 
     Fix: Add bias_hh (row 1 of Keras's bias) to h R.
     Needs: a GRU with two non-zero biases.
     """
 
+    id = "gru-recurrent-bias-dropped"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _either_backward("", names=names) if (names := _second_biases(site)) else []
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls(names=list(site.second_biases)).either_backward() if site.second_biases else []
 
 
-class BiasDropped(Scaled, id="bias-dropped"):
+class BiasDropped(Scaled):
     """A bias is not added.
 
     Fix: Add every bias that the layer has.
     Needs: non-zero biases.
     """
 
+    id = "bias-dropped"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for label, names in groups(site.biases).items():
-            if names != _second_biases(site):
-                yield from _either_backward(label, names=names)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for label, names in site.groups(site.named("bias")).items():
+            if names != list(site.second_biases):
+                yield from cls(detail=label, names=names).either_backward()
 
 
-class BiasAddedTwice(Scaled, id="bias-added-twice"):
+class BiasAddedTwice(Scaled):
     """A bias is added twice.
 
     Fix: Add it once; when Keras has one bias and your code two, load the second as zeros.
     Needs: non-zero biases.
     """
 
+    id = "bias-added-twice"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for label, names in groups(site.biases).items():
-            yield from _either_backward(label, names=names, factor=2.0)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for label, names in site.groups(site.named("bias")).items():
+            yield from cls(detail=label, names=names, amount=2).either_backward()
 
 
-class GateTermDropped(Scaled, id="gate-term-dropped"):
+class GateTermDropped(Scaled):
     """One term of one gate's pre-activation is missing.
 
     Fix: Give every gate its input product, its recurrent product and its bias.
     Needs: a GRU or LSTM with two steps and random biases.
     """
 
+    id = "gate-term-dropped"
     broad = True
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        gates = site.spec.gates()
-        for n, gate in enumerate(gates if len(gates) > 1 else ()):
-            columns = slice(n * site.spec.unit, (n + 1) * site.spec.unit)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for n, gate in enumerate(site.gates if len(site.gates) > 1 else ()):
+            columns = slice(n * site.units, (n + 1) * site.units)
             for name in site.parameters:
-                yield Variant(f"{name} in the {gate} gate", names=[name], columns=columns)
+                yield cls(detail=f"{name} in the {gate} gate", names=[name], columns=columns)
 
 
-class WeightScaled(Scaled, id="term-scaled"):
+class WeightScaled(Scaled):
     """A term of the forward pass is multiplied by a constant.
 
     Fix: Remove the factor, or load the weight unscaled.
     Needs: any layer with weights.
     """
 
+    id = "term-scaled"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for label, names in groups(site.parameters).items():
-            for differentiated in (True, False):
-                detail = f"the term with {label}, by {{}}"
-                yield Variant(detail, SCALE, names=names, differentiated=differentiated)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for label, names in site.groups(site.parameters).items():
+            detail = f"the term with {label}, by {{}}"
+            yield from cls(detail=detail, names=names, amount=0.75, fitted_from=1).either_backward()
 
 
-class OutputScaled(Tampering, id="output-scaled"):
+class OutputScaled(Tampering):
     """The layer's output is multiplied by a constant.
 
     Fix: Remove the factor; a dropout scale left on is a common source.
     Needs: any layer.
     """
 
-    factor: float
+    id = "output-scaled"
     differentiated: bool
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if not isinstance(site.spec, LossSpec):
-            yield from (Variant("by {}", SCALE, differentiated=either) for either in (True, False))
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for either in () if isinstance(site.spec, LossSpec) else (True, False):
+            yield cls(detail="by {}", differentiated=either, amount=0.75, fitted_from=1)
 
     def outputs(self, outputs: list[Array]) -> list[Array]:
-        return [self.factor * outputs[0], *outputs[1:]]
+        return [self.amount * outputs[0], *outputs[1:]]
 
     def dys(self, dys: list[Array]) -> list[Array]:
         return self.outputs(dys) if self.differentiated else dys
 
 
-class GRUCandidateBiasMerged(Tampering, id="gru-candidate-bias-merged"):
+class GRUCandidateBiasMerged(Tampering):
     """The candidate's recurrent bias is added outside the product with the reset gate.
 
     Fix: Compute r·(h Rg + bias_hh); the candidate's two biases cannot be summed in advance.
     Needs: a GRU that resets after, with non-zero biases.
     """
 
-    names: list[str]
+    id = "gru-candidate-bias-merged"
+    first_biases: dict[str, str]  # by the name of the second
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if (names := _second_biases(site)) and site.spec.reset_after:
-            yield Variant(names=names)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if site.second_biases and site.resets_after:
+            yield cls(first_biases=site.second_biases)
 
     def weights(self, weights: Weights) -> Weights:
-        merged = {
-            f"{name[:-2]}ih": weights[f"{name[:-2]}ih"] + weights[name] for name in self.names
-        }
-        return weights | merged | {name: np.zeros_like(weights[name]) for name in self.names}
+        pairs = self.first_biases.items()
+        merged = {first: weights[first] + weights[second] for second, first in pairs}
+        return weights | merged | {second: 0 * weights[second] for second, _ in pairs}
 
     def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
-        return dxs, gradients | {name: gradients[f"{name[:-2]}ih"] for name in self.names}
+        return dxs, gradients | {
+            second: gradients[first] for second, first in self.first_biases.items()
+        }
 
 
-class GatesCoupled(Tampering, id="lstm-gates-coupled"):
+class GatesCoupled(Tampering):
     """The input gate is taken as 1 - f, as in the coupled variant of the LSTM.
 
     Fix: Compute the input gate from its own block of the weights.
     Needs: any LSTM.
     """
 
+    id = "lstm-gates-coupled"
     names: list[str]
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if len(site.spec.gates()) == 4:
-            yield Variant(names=list(site.parameters))
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if site.cell == "lstm":
+            yield cls(names=list(site.parameters))
 
     def weights(self, weights: Weights) -> Weights:
         blocks = {name: np.split(weights[name], 4, axis=-1) for name in self.names}
@@ -176,19 +184,20 @@ class GatesCoupled(Tampering, id="lstm-gates-coupled"):
         return dxs, {n: np.hstack([0 * i, f - i, g, o]) for n, (i, f, g, o) in blocks.items()}
 
 
-class MaskInverted(Tampering, id="stored-mask-inverted"):
+class MaskInverted(Tampering):
     """A dropout or zoneout mask is read with 0 and 1 exchanged.
 
     Fix: A 1 keeps the new value; a 0 drops it, or for zoneout keeps the old state.
     Needs: dropout or zoneout with a stored mask.
     """
 
+    id = "stored-mask-inverted"
     names: list[str]
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if names := [name for name in site.node.weights if name.endswith("_mask")]:
-            yield Variant(names=names)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if names := site.named("mask"):
+            yield cls(names=names)
 
     def weights(self, weights: Weights) -> Weights:
         return weights | {name: 1 - weights[name] for name in self.names}

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nntr.faults.base import Fault, Stage
+from nntr.faults.base import Fault
 from nntr.faults.catalogue import FAULTS
+from nntr.faults.diagnosis.rounding import tolerance_to_pass
+from nntr.faults.diagnosis.search import Search
+from nntr.faults.diagnosis.trial import Match, Trial, length
 from nntr.faults.injection import OPTIMIZER, Injection, injections
-from nntr.faults.rounding import tolerance_to_pass
-from nntr.faults.search import Search
-from nntr.faults.trial import Match, Trial, length
-from nntr.parity.results import Cause
+from nntr.parity.results import Cause, Phase
 from nntr.parity.verdict import Verdict
 
 TIME_LIMIT = 60.0  # seconds of search per golden; the verdict never depends on it
-RECONSIDERED = 8  # how many of the latest explanations a later stage may narrow down
+RECONSIDERED = 8  # how many of the latest explanations a later phase may narrow down
 
 
 @np.errstate(all="ignore")
@@ -24,8 +24,8 @@ def diagnose(verdict: Verdict) -> None:
     """Fill in the causes of the verdict's findings."""
     result = verdict.result
     diagnosis = _Diagnosis(verdict)
-    for stage, layers, keys in _stages(verdict):
-        diagnosis.explain(stage, layers, keys)
+    for phase, layers, keys in _phases(verdict):
+        diagnosis.explain(phase, layers, keys)
     diagnosis.publish()
     causes = (cause.id for finding in result.findings for cause in finding.causes)
     result.causes = list(dict.fromkeys(causes))
@@ -36,26 +36,26 @@ def diagnose(verdict: Verdict) -> None:
         )
 
 
-def _stages(verdict: Verdict) -> Iterator[tuple[Stage, list[str], list[str]]]:
-    """The wrong stages in causal order: a layer's forward or backward pass, or the update."""
+def _phases(verdict: Verdict) -> Iterator[tuple[Phase, list[str], list[str]]]:
+    """The wrong phases in causal order: a layer's forward or backward pass, or the update."""
     graph, measurements = verdict.evidence.graph, verdict.measurements
-    grouped: dict[tuple[Stage, str], list[str]] = {}
+    grouped: dict[tuple[Phase, str], list[str]] = {}
     for key in measurements.keys:
         slot = graph.slots[key]
         if key in graph.trained:
             grouped.setdefault(("update", OPTIMIZER), []).append(key)
         else:
-            stage: Stage = "backward" if slot.kind in ("dx", "gradient") else "forward"
-            grouped.setdefault((stage, slot.layer), []).append(key)
-    for (stage, _), keys in grouped.items():
+            phase: Phase = "backward" if slot.kind in ("dx", "gradient") else "forward"
+            grouped.setdefault((phase, slot.layer), []).append(key)
+    for (phase, _), keys in grouped.items():
         if layers := [graph.slots[key].layer for key in keys if key in measurements.mismatches]:
-            yield stage, list(dict.fromkeys(layers)), keys
+            yield phase, list(dict.fromkeys(layers)), keys
 
 
 class _Explanation(NamedTuple):
     matches: list[Match]  # the hypotheses that do equally well; the first is carried forward
     layers: set[str]  # whose wrong tensors they reproduce
-    stages: list[Stage]
+    phases: list[Phase]
 
 
 class _Diagnosis:
@@ -69,30 +69,30 @@ class _Diagnosis:
         # The steps of an unrolled cell run the same code, and so most likely have the same faults.
         self.found_with_weights: dict[tuple[str, ...], set[type[Fault]]] = {}
 
-    def explain(self, stage: Stage, layers: list[str], keys: list[str]) -> None:
+    def explain(self, phase: Phase, layers: list[str], keys: list[str]) -> None:
         if time.monotonic() > self.deadline:
-            return self._give_up(stage, layers, "")
+            return self._give_up(phase, layers, "")
         trial = Trial(self.verdict, keys, own_training=self.trains_wrongly)
         involved = {node.name for node in trial.scope.nodes}
         if involved & self.mysteries or not np.isfinite(trial.error).all():
-            return self._give_up(stage, layers, "")
+            return self._give_up(phase, layers, "")
         if not trial.is_telling():
             few = "Too few values are wrong, by too little, to tell faults apart."
-            return self._give_up(stage, layers, few)
+            return self._give_up(phase, layers, few)
         if earlier := self._follows_from_earlier(trial):
             earlier.layers.update(layers)
-            earlier.stages.extend({stage} - set(earlier.stages))
+            earlier.phases.extend({phase} - set(earlier.phases))
             return None
 
-        search, matches = self._search(trial, stage, layers[0])
+        search, matches = self._search(trial, phase, layers[0])
         hidden_training = trial.first and self.evidence.at(trial.first).borrowed
         if not matches and hidden_training and not self.tried_own_training:
             # Right at first and wrong later, with no weights shown: it may be training wrongly.
-            search, matches = self._search(Trial(self.verdict, keys, True), stage, layers[0])
+            search, matches = self._search(Trial(self.verdict, keys, True), phase, layers[0])
             self.tried_own_training, self.trains_wrongly = True, bool(matches)
         if not matches:
-            return self._give_up(stage, layers, _evidence(trial, search))
-        return self.explanations.append(_Explanation(matches, set(layers), [stage]))
+            return self._give_up(phase, layers, _evidence(trial, search))
+        return self.explanations.append(_Explanation(matches, set(layers), [phase]))
 
     def _relevant(self, trial: Trial) -> list[_Explanation]:
         involved = {node.name for node in trial.scope.nodes} | {OPTIMIZER}
@@ -103,7 +103,7 @@ class _Diagnosis:
         ]
 
     def _follows_from_earlier(self, trial: Trial) -> _Explanation | None:
-        """Is this stage wrong only through faults that are named already? It may single one out."""
+        """Is this phase wrong only through faults that are named already? It may single one out."""
         relevant = self._relevant(trial)
         for explanation in reversed(relevant[-RECONSIDERED:]):
             others = _carried([other for other in relevant if other is not explanation])
@@ -117,33 +117,37 @@ class _Diagnosis:
                 return explanation
         return None
 
-    def _search(self, trial: Trial, stage: Stage, layer: str) -> tuple[Search, list[Match]]:
+    def _search(self, trial: Trial, phase: Phase, layer: str) -> tuple[Search, list[Match]]:
         graph, scope = self.evidence.graph, trial.scope
-        stages = {stage} | ({"backward", "update"} if scope.updates else set())
+        phases = {phase} | ({"backward", "update"} if scope.updates else set())
         held = self.evidence.at(trial.first).got
         if scope.backward and any(n.weights and n.outputs[0] not in held for n in scope.nodes):
-            stages.add("forward")  # no output was given that would have shown such a fault
-        weights = (stage, *(graph.node(layer).weights.values() or [layer]))
+            phases.add("forward")  # no output was given that would have shown such a fault
+        weights = (phase, *(graph.node(layer).weights.values() or [layer]))
         likely = self.found_with_weights.setdefault(weights, set())
         search = Search(trial, _carried(self._relevant(trial)), self.deadline)
         for faults in filter(None, ([fault for fault in FAULTS if fault in likely], FAULTS)):
-            suspects = [i for i in injections(graph, scope.nodes, faults) if i.stage in stages]
+            suspects = [
+                i for i in injections(graph, scope.nodes, faults) if i.fault.shows_in() in phases
+            ]
             if matches := search.run(suspects):
-                likely.update(injection.fault for match in matches for injection in match.faults)
+                likely.update(
+                    type(injection.fault) for match in matches for injection in match.faults
+                )
                 return search, matches
         return search, []
 
-    def _give_up(self, stage: Stage, layers: list[str], evidence: str) -> None:
+    def _give_up(self, phase: Phase, layers: list[str], evidence: str) -> None:
         for finding in map(self.findings.__getitem__, layers):
-            finding.unexplained.append(stage)
+            finding.unexplained.append(phase)
             finding.evidence = finding.evidence or evidence
-        if stage == "forward":
+        if phase == "forward":
             self.mysteries.update(layers)
 
     def publish(self) -> None:
-        for matches, layers, stages in self.explanations:
+        for matches, layers, phases in self.explanations:
             causes = {
-                (fault.fault.id, fault.detail, *fault.places): _cause(fault, match, stages)
+                (fault.fault.id, fault.detail, *fault.places): _cause(fault, match, phases)
                 for match in matches
                 for fault in match.faults
             }
@@ -155,7 +159,7 @@ def _carried(explanations: list[_Explanation]) -> list[Injection]:
     return [fault for explanation in explanations for fault in explanation.matches[0].faults]
 
 
-def _cause(injection: Injection, match: Match, stages: list[Stage]) -> Cause:
+def _cause(injection: Injection, match: Match, phases: list[Phase]) -> Cause:
     summary, fix, _ = injection.fault.sentences()
     return Cause(
         id=injection.fault.id,
@@ -163,7 +167,7 @@ def _cause(injection: Injection, match: Match, stages: list[Stage]) -> Cause:
         summary=summary,
         detail=injection.detail,
         fix=fix,
-        reproduces=list(stages),
+        reproduces=list(phases),
         residual=match.residual,
         together_with=[other.fault.id for other in match.faults if other is not injection],
     )

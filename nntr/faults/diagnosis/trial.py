@@ -26,7 +26,7 @@ class Match(NamedTuple):
 
 
 class Trial:
-    """`keys` are one stage of one layer. Their first wrong iteration screens each hypothesis."""
+    """`keys` are one phase of one layer. Their first wrong iteration screens each hypothesis."""
 
     def __init__(self, verdict: Verdict, keys: list[str], own_training: bool = False) -> None:
         _, self.evidence, self.policy, self.measurements = verdict
@@ -115,7 +115,7 @@ class Trial:
 
     def confirm(self, faults: list[Injection], screened: Array) -> Match | None:
         """Do `faults` reproduce the candidate at every iteration, beyond chance?"""
-        free_numbers = sum(injection.variant.fit is not None for injection in faults)
+        free_numbers = sum(injection.is_fitted for injection in faults)
         if not (np.abs(screened).max() <= 1 and self.is_telling(free_numbers)):
             return None
         residual = squares = 0.0

@@ -1,40 +1,33 @@
 """The wrong activation, an approximate one, or the wrong slope."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 
-from nntr.faults.base import Fault, Fit, Misreading, Site, Variant, Variants, when
+from nntr.faults.forms.layer import ActivationFault, Misreading, Tampering
+from nntr.faults.site import Site
 from nntr.layers.activations import ACTIVATIONS, Activation, Slope, from_formula, sigmoid, tanh
-from nntr.layers.base import Layer
-from nntr.layers.basic import ActivationLayer
-from nntr.spec import basic
-from nntr.spec.recurrent import RecurrentSpec
+from nntr.layers.base import AnyLayer, Forward, Weights
 from nntr.trace.base import Array
 
 Change = Callable[[Activation], Activation]
 HARD = ("hard_sigmoid", "hard_sigmoid_keras2")
 
 
-def activation_keys(site: Site) -> dict[str, str]:
-    """The layer's elementwise activations, by INI key."""
-    spec = site.spec
-    if isinstance(spec, RecurrentSpec):
-        keys = [
-            k for k in ("hidden_state_activation", "recurrent_activation") if k not in spec.lacks
-        ]
-        return {key: getattr(spec, key) for key in keys}
-    if isinstance(spec, basic.ActivationSpec) and spec.activation != "softmax":
-        return {"activation": spec.activation}
-    return {}
+class Replaced(Misreading):
+    """The layer applies another activation. `_family` says which fault that is."""
 
-
-def _replacements(site: Site, family: str) -> Variants:
-    for key, right in activation_keys(site).items():
-        for wrong in [*ACTIVATIONS, "leaky_relu"]:
-            if wrong != right and _family(key, right, wrong) == family:
-                yield Variant(f"{wrong} for {right}", None, None, **{key: wrong})
+    @classmethod
+    def of_family(cls, site: Site, family: str) -> Iterator[Self]:
+        for key, right in site.spec.activations().items():
+            for wrong in [*ACTIVATIONS, "leaky_relu"]:
+                if wrong != right and _family(key, right, wrong) == family:
+                    yield cls(
+                        detail=f"{wrong} for {right}", read_as=replace(site.spec, **{key: wrong})
+                    )
 
 
 def _family(key: str, right: str, wrong: str) -> str:
@@ -45,90 +38,96 @@ def _family(key: str, right: str, wrong: str) -> str:
     return "tanh" if wrong == "tanh" and key == "hidden_state_activation" else "other"
 
 
-class GateActivationSwapped(Misreading, id="gate-activation-swapped"):
+class GateActivationSwapped(Replaced):
     """A hard sigmoid stands in for the sigmoid, or the reverse.
 
     Fix: Use the model's recurrent_activation; Keras changed its default from hard to smooth.
     Needs: any gated cell.
     """
 
+    id = "gate-activation-swapped"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _replacements(site, "swapped")
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.of_family(site, "swapped")
 
 
-class HardSigmoidSlope(Misreading, id="hard-sigmoid-slope"):
+class HardSigmoidSlope(Replaced):
     """The hard sigmoid has the other Keras version's slope.
 
     Fix: Use 0.2x + 0.5 for a Keras 2 model, and x/6 + 0.5 for a Keras 3 model.
     Needs: hard-sigmoid gates that are not saturated.
     """
 
+    id = "hard-sigmoid-slope"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _replacements(site, "slope")
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.of_family(site, "slope")
 
 
-class ActivationHardcodedTanh(Misreading, id="activation-hardcoded-tanh"):
+class ActivationHardcodedTanh(Replaced):
     """The cell uses tanh whatever its activation is set to.
 
     Fix: Apply hidden_state_activation to the candidate, and in an LSTM to the cell state too.
     Needs: a cell whose activation is not tanh.
     """
 
+    id = "activation-hardcoded-tanh"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _replacements(site, "tanh")
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.of_family(site, "tanh")
 
 
-class ActivationWrong(Misreading, id="activation-wrong"):
+class ActivationWrong(Replaced):
     """Another activation is used than the model names.
 
     Fix: Use the activation in the INI.
     Needs: any activation.
     """
 
+    id = "activation-wrong"
     broad = True
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        yield from _replacements(site, "other")
-        keys = activation_keys(site)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        yield from cls.of_family(site, "other")
+        keys = site.spec.activations()
         if len(set(keys.values())) == 2:
-            exchanged = dict(zip(keys, reversed(keys.values())))
-            yield Variant("the two activations are exchanged", None, None, **exchanged)
+            exchanged = replace(site.spec, **dict(zip(keys, reversed(keys.values()))))
+            yield cls(detail="the two activations are exchanged", read_as=exchanged)
 
 
-class LeakySlope(Misreading, id="leaky-relu-slope"):
+class LeakySlope(Misreading):
     """The leaky relu has another slope.
 
     Fix: Use negative_slope; nntrainer's is 0.01 and Keras's default is 0.2.
     Needs: leaky_relu with negative inputs.
     """
 
+    id = "leaky-relu-slope"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if "leaky_relu" in activation_keys(site).values():
-            slope = site.spec.negative_slope
-            yield Variant("slope {}", Fit("negative_slope", slope, slope + 0.1))
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if "leaky_relu" in site.spec.activations().values():
+            yield cls.fitted(site.spec, "negative_slope", site.spec.negative_slope + 0.1, "slope")
 
 
-class Altered(Fault, Layer):
-    """Applies `changes`, by activation name, to the layer's activations."""
+class Altered(ActivationFault):
+    names: list[str]  # of the activations that it changes
+    change: Change
 
-    changes: dict[str, Change]
+    def activation(self, name: str, correct: Activation) -> Activation:
+        return self.change(correct) if name in self.names else correct
 
-    def activation(self, name: str) -> Activation:
-        correct = super().activation(name)
-        return self.changes[name](correct) if name in self.changes else correct
-
-
-def _each_and_all(
-    site: Site, change: Change, among: Callable[[str], bool], how: str = ""
-) -> Variants:
-    names = list(dict.fromkeys(filter(among, activation_keys(site).values())))
-    for chosen in ([names] if len(names) > 1 else []) + [[name] for name in names]:
-        yield Variant(" and ".join(chosen) + how, changes=dict.fromkeys(chosen, change))
+    @classmethod
+    def each_and_all(
+        cls, site: Site, change: Change, among: Callable[[str], bool], how: str = ""
+    ) -> Iterator[Self]:
+        names = list(dict.fromkeys(filter(among, site.spec.activations().values())))
+        for chosen in ([names] if len(names) > 1 else []) + [[name] for name in names]:
+            yield cls(detail=" and ".join(chosen) + how, names=chosen, change=change)
 
 
 def _formula(function: Callable[[Array], Array], correct: Activation) -> Activation:
@@ -184,35 +183,38 @@ def _smooth(name: str) -> bool:
     return name in ("tanh", "sigmoid")
 
 
-class ActivationApproximated(Altered, id="activation-approximated"):
+class ActivationApproximated(Altered):
     """tanh or the sigmoid is approximated.
 
     Fix: Use the exact function or, if the approximation is meant, verify with --tolerance.
     Needs: tanh or a sigmoid.
     """
 
+    id = "activation-approximated"
     broad = may_be_meant = True
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if any(map(_smooth, activation_keys(site).values())):
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if any(map(_smooth, site.spec.activations().values())):
             for label, change in _approximations():
-                yield from _each_and_all(site, change, _smooth, f" as {label}")
+                yield from cls.each_and_all(site, change, _smooth, f" as {label}")
 
 
-class SwishInPlace(Altered, id="swish-in-place"):
+class SwishInPlace(Altered):
     """Swish overwrites x with its sigmoid before it multiplies by x.
 
     Fix: Keep x until the product x·sigmoid(x) is formed.
     Needs: swish.
     """
 
+    id = "swish-in-place"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         def squared(correct: Activation) -> Activation:
             return correct._replace(apply=from_formula(lambda x: sigmoid(x) ** 2))
 
-        return _each_and_all(site, squared, lambda name: name == "swish")
+        return cls.each_and_all(site, squared, lambda name: name == "swish")
 
 
 def slope_at_output(correct: Activation) -> Activation:
@@ -231,64 +233,79 @@ def slope_of_the_other(correct: Activation) -> Activation:
     return correct._replace(slope=(sigmoid if correct.slope is tanh.slope else tanh).slope)
 
 
-class DerivativeTwice(Altered, id="activation-derivative-twice", stage="backward"):
+class DerivativeTwice(Altered):
     """The derivative applies tanh or the sigmoid again to a value that is already activated.
 
     Fix: From the output y, the slope is 1 - y² for tanh and y(1 - y) for the sigmoid.
     Needs: tanh or a sigmoid.
     """
 
+    id = "activation-derivative-twice"
+    phase = "backward"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _each_and_all(site, slope_at_output, _smooth)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.each_and_all(site, slope_at_output, _smooth)
 
 
-class DerivativeAtOutput(Altered, id="derivative-at-output", stage="backward"):
+class DerivativeAtOutput(Altered):
     """The activation's derivative is evaluated at its output instead of its input.
 
     Fix: Keep the activation's input, and give that to the derivative formula.
     Needs: softplus, elu, selu, mish, swish, gelu or a hard sigmoid.
     """
 
+    id = "derivative-at-output"
+    phase = "backward"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         same = ("none", "relu", "leaky_relu", "tanh", "sigmoid")
-        return _each_and_all(site, slope_at_output, lambda name: name not in same)
+        return cls.each_and_all(site, slope_at_output, lambda name: name not in same)
 
 
-class DerivativeAtInput(Altered, id="derivative-at-input", stage="backward"):
+class DerivativeAtInput(Altered):
     """A slope formula that expects the activation's output is given its input.
 
     Fix: Give 1 - y² and y(1 - y) the activated value.
     Needs: tanh or a sigmoid.
     """
 
+    id = "derivative-at-input"
+    phase = "backward"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _each_and_all(site, slope_at_input, _smooth)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.each_and_all(site, slope_at_input, _smooth)
 
 
-class DerivativeMissing(Altered, id="activation-derivative-missing", stage="backward"):
+class DerivativeMissing(Altered):
     """The backward pass leaves out the activation's slope.
 
     Fix: Multiply the incoming derivative by the slope.
     Needs: any activation.
     """
 
+    id = "activation-derivative-missing"
+    phase = "backward"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _each_and_all(site, slope_missing, lambda name: name != "none")
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.each_and_all(site, slope_missing, lambda name: name != "none")
 
 
-class DerivativeWrong(Altered, id="activation-derivative-wrong", stage="backward"):
+class DerivativeWrong(Altered):
     """The backward pass uses another slope formula than its activation's.
 
     Fix: Differentiate the activation that the forward pass applies.
     Needs: any activation.
     """
 
+    id = "activation-derivative-wrong"
+    phase = "backward"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         slopes: dict[str, Slope] = {
             "1 - y²": tanh.slope,
             "y(1 - y)": sigmoid.slope,
@@ -297,23 +314,29 @@ class DerivativeWrong(Altered, id="activation-derivative-wrong", stage="backward
             "y": lambda x, y, out: y.copy(),
             "0 below zero and 1 above": lambda x, y, out: np.heaviside(y, 0),
         }
-        for name in dict.fromkeys(activation_keys(site).values()):
+        for name in dict.fromkeys(site.spec.activations().values()):
             for label, slope in slopes.items():
                 if name not in ACTIVATIONS or slope is not ACTIVATIONS[name].slope:
                     change = partial(Activation._replace, slope=slope)
-                    yield Variant(f"{label} for {name}", changes={name: change})
+                    yield cls(detail=f"{label} for {name}", names=[name], change=change)
 
 
-class SoftmaxDiagonal(Fault, ActivationLayer, id="softmax-derivative-diagonal", stage="backward"):
+class SoftmaxDiagonal(Tampering):
     """The softmax's derivative keeps only the diagonal of its Jacobian.
 
     Fix: Compute y·(dy - Σ dy·y) over the last axis.
     Needs: a softmax layer that is not folded into the loss.
     """
 
-    @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return when(site.spec.activation == "softmax")
+    id = "softmax-derivative-diagonal"
+    phase = "backward"
 
-    def softmax_back(self, y: Array, dy: Array) -> Array:
-        return dy * y * (1 - y)
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(site.spec.type == "activation" and site.spec.activation == "softmax")
+
+    def forward(
+        self, layer: AnyLayer, inputs: list[Array], weights: Weights, mask: Array | None
+    ) -> Forward:
+        [y], _ = layer.forward(inputs, weights, mask)
+        return [y], lambda dys: ([dys[0] * y * (1 - y)], {})

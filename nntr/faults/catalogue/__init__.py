@@ -1,7 +1,7 @@
-"""Every fault, in the order of its family's module. Importing a family registers its faults."""
+"""The mistakes, one module per family. Importing a family enters its faults in the catalogue."""
 
 from nntr.faults.base import CATALOGUE
-from nntr.faults.families import (  # noqa: F401
+from nntr.faults.catalogue import (  # noqa: F401
     activations,
     bptt,
     cell_backward,

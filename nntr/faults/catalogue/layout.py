@@ -1,14 +1,16 @@
 """The right numbers, read from the wrong places."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import permutations
+from typing import Self
 
 import numpy as np
 
-from nntr.faults.base import Site, Tampering, Variant, Variants, groups
+from nntr.faults.forms.layer import Tampering
+from nntr.faults.site import Site
 from nntr.layers.base import Derivatives, Weights
-from nntr.spec.basic import ConcatSpec, FlattenSpec
+from nntr.spec.basic import ConcatSpec, EmbeddingSpec, FlattenSpec, NormalizationSpec
 from nntr.spec.spatial import ConvolutionSpec
 from nntr.trace.base import Array
 
@@ -22,30 +24,41 @@ def moved_back(move: Move, values: Array) -> Array:
     return restored.reshape(values.shape)
 
 
-class Misplaced(Tampering):
-    """Applies `move` to the weights in `names`, and to x or y if they are named too."""
+class Misplaced(Tampering, kw_only=True):
+    """Applies `move` to the weights in `names`, to the input, or to the output."""
 
     move: Move
-    names: list[str]
+    names: list[str] = []
+    of_input: bool = False
+    output_move: Move | None = None
 
     def weights(self, weights: Weights) -> Weights:
         return {n: self.move(w) if n in self.names else w for n, w in weights.items()}
 
     def inputs(self, inputs: list[Array]) -> list[Array]:
-        return [self.move(inputs[0]), *inputs[1:]] if "x" in self.names else inputs
+        return [self.move(inputs[0]), *inputs[1:]] if self.of_input else inputs
 
     def outputs(self, outputs: list[Array]) -> list[Array]:
-        return [self.move(outputs[0]), *outputs[1:]] if "y" in self.names else outputs
+        return [self.output_move(outputs[0]), *outputs[1:]] if self.output_move else outputs
 
     def dys(self, dys: list[Array]) -> list[Array]:
-        return [moved_back(self.move, dys[0]), *dys[1:]] if "y" in self.names else dys
+        return [moved_back(self.output_move, dys[0]), *dys[1:]] if self.output_move else dys
 
     def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
-        if "x" in self.names:
+        if self.of_input:
             dxs = [moved_back(self.move, dxs[0]), *dxs[1:]]
         return dxs, {
             n: moved_back(self.move, g) if n in self.names else g for n, g in gradients.items()
         }
+
+    @classmethod
+    def whole_orders(cls, site: Site, cell: str) -> list[Self]:
+        """Every weight's gates, in each other order."""
+        orders = gate_orders(site) if site.cell == cell else {}
+        return [
+            cls(detail=f"read as {order}", move=move, names=list(site.parameters))
+            for order, move in orders.items()
+        ]
 
 
 def reorder_gates(order: tuple[int, ...], weight: Array) -> Array:
@@ -63,69 +76,68 @@ def gate_orders(site: Site) -> dict[str, Move]:
     }
 
 
-def _whole_orders(site: Site, gates: int) -> list[Variant]:
-    orders = gate_orders(site) if len(site.spec.gates()) == gates else {}
-    return [
-        Variant(f"read as {order}", move=move, names=list(site.parameters))
-        for order, move in orders.items()
-    ]
-
-
 _RESET_FIRST = "read as reset, update, candidate"
 
 
-class GRUGateOrderRZ(Misplaced, id="gru-gate-order-rz"):
+class GRUGateOrderRZ(Misplaced):
     """The update and reset gates are exchanged, as when PyTorch's order meets Keras's weights.
 
     Fix: Read the column blocks of every weight as update, reset, candidate.
     Needs: any GRU.
     """
 
+    id = "gru-gate-order-rz"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return [variant for variant in _whole_orders(site, 3) if variant.detail == _RESET_FIRST]
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return [fault for fault in cls.whole_orders(site, "gru") if fault.detail == _RESET_FIRST]
 
 
-class GRUGateOrder(Misplaced, id="gru-gate-order"):
+class GRUGateOrder(Misplaced):
     """The GRU's candidate block is taken for a gate.
 
     Fix: Read the column blocks of every weight as update, reset, candidate.
     Needs: any GRU.
     """
 
+    id = "gru-gate-order"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return [variant for variant in _whole_orders(site, 3) if variant.detail != _RESET_FIRST]
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return [fault for fault in cls.whole_orders(site, "gru") if fault.detail != _RESET_FIRST]
 
 
-class LSTMGateOrder(Misplaced, id="lstm-gate-order"):
+class LSTMGateOrder(Misplaced):
     """The LSTM's gates are read in another order.
 
     Fix: Read the column blocks of every weight as input, forget, candidate, output.
     Needs: any LSTM.
     """
 
+    id = "lstm-gate-order"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        return _whole_orders(site, 4)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.whole_orders(site, "lstm")
 
 
-class GateOrderPartial(Misplaced, id="gate-order-partial"):
+class GateOrderPartial(Misplaced):
     """Some weights have their gates in another order than the rest.
 
     Fix: Give the kernel, the recurrent kernel and the biases the same gate order.
     Needs: a GRU or LSTM with two steps and random biases.
     """
 
+    id = "gate-order-partial"
     broad = True
 
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         orders = gate_orders(site)
-        for label, names in groups(site.parameters).items():
+        for label, names in site.groups(site.parameters).items():
             if len(names) < len(site.parameters):
                 for order, move in orders.items():
-                    yield Variant(f"{label} read as {order}", move=move, names=names)
+                    yield cls(detail=f"{label} read as {order}", move=move, names=names)
 
 
 def _runs(cuts: list[int], weight: Array) -> Array:
@@ -135,39 +147,43 @@ def _runs(cuts: list[int], weight: Array) -> Array:
 
 
 def _recurrent_kernels(site: Site) -> list[str]:
-    return [n for n, shape in site.parameters.items() if n.endswith("weight_hh") and shape[0] > 1]
+    return site.named("recurrent") if site.units > 1 else []
 
 
 def matrices(site: Site) -> list[str]:
-    return [n for n, shape in site.parameters.items() if len(shape) == 2 and min(shape) > 1]
+    return [n for n, w in site.parameters.items() if len(w.shape) == 2 and min(w.shape) > 1]
 
 
-class GRUBlocksContiguous(Misplaced, id="gru-hh-blocks-contiguous"):
+class GRUBlocksContiguous(Misplaced):
     """The gates' and the candidate's parts of weight_hh are cut from the flat buffer.
 
     Fix: Slice weight_hh by columns, with a row stride of 3 x units.
     Needs: a GRU with two units and two steps.
     """
 
+    id = "gru-hh-blocks-contiguous"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if len(site.spec.gates()) == 3 and (names := _recurrent_kernels(site)):
-            yield Variant(move=partial(_runs, [2 * site.spec.unit]), names=names)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if site.cell == "gru" and (names := _recurrent_kernels(site)):
+            yield cls(move=partial(_runs, [2 * site.units]), names=names)
 
 
-class GateBlocksContiguous(Misplaced, id="gate-blocks-contiguous"):
+class GateBlocksContiguous(Misplaced):
     """Each gate's matrix is taken as one contiguous run, though it is a block of columns.
 
     Fix: Slice by columns, with a row stride of gates x units.
     Needs: a GRU or LSTM with two inputs or two units.
     """
 
+    id = "gate-blocks-contiguous"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if (gates := len(site.spec.gates())) > 1:
-            move = partial(_runs, [n * site.spec.unit for n in range(1, gates)])
-            for label, names in groups(matrices(site)).items():
-                yield Variant(label, move=move, names=names)
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if len(site.gates) > 1:
+            move = partial(_runs, [n * site.units for n in range(1, len(site.gates))])
+            for label, names in site.groups(matrices(site)).items():
+                yield cls(detail=label, move=move, names=names)
 
 
 def transpose_blocks(which: list[int], weight: Array) -> Array:
@@ -183,18 +199,20 @@ def block_transpositions(site: Site) -> dict[str, Move]:
     return {label: partial(transpose_blocks, which) for label, which in chosen.items()}
 
 
-class RecurrentBlocksTransposed(Misplaced, id="recurrent-blocks-transposed"):
+class RecurrentBlocksTransposed(Misplaced):
     """A gate's square block of weight_hh is transposed.
 
     Fix: Compute h R, with the previous state's units along the rows of R.
     Needs: two units and two steps.
     """
 
+    id = "recurrent-blocks-transposed"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         if names := _recurrent_kernels(site):
             for label, move in block_transpositions(site).items():
-                yield Variant(label, move=move, names=names)
+                yield cls(detail=label, move=move, names=names)
 
 
 TRANSPOSITIONS: dict[str, Move] = {
@@ -203,111 +221,131 @@ TRANSPOSITIONS: dict[str, Move] = {
 }
 
 
-class KernelReshaped(Misplaced, id="kernel-reshaped-not-transposed"):
+class KernelReshaped(Misplaced):
     """A matrix is reshaped where it should be transposed, or read in column-major order.
 
     Fix: Weights are row-major (inputs, outputs); transpose them if your code wants the reverse.
     Needs: two inputs and two outputs.
     """
 
+    id = "kernel-reshaped-not-transposed"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for label, names in groups(matrices(site)).items():
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for label, names in site.groups(matrices(site)).items():
             for how, move in TRANSPOSITIONS.items():
-                yield Variant(f"{label} read as {how}", move=move, names=names)
+                yield cls(detail=f"{label} read as {how}", move=move, names=names)
 
 
 def _time_major(x: Array) -> Array:
     return x.reshape(x.shape[2], 1, len(x), -1).swapaxes(0, 2)
 
 
-class BatchTimeReshaped(Misplaced, id="batch-time-reshaped"):
+class BatchTimeReshaped(Misplaced):
     """A (batch, time) buffer is read or written as (time, batch).
 
     Fix: Index sequences as [batch][time][feature], or transpose them first.
     Needs: a batch of two and two steps.
     """
 
+    id = "batch-time-reshaped"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         if site.steps > 1 and site.x[0] > 1:
-            yield Variant("the input", move=_time_major, names=["x"])
-            if site.spec.return_sequences:
-                yield Variant("the output", move=partial(moved_back, _time_major), names=["y"])
-                yield Variant("both", move=_time_major, names=["x"], and_back=True)
-
-    and_back = False
-
-    def outputs(self, outputs: list[Array]) -> list[Array]:
-        if self.and_back:
-            return [moved_back(self.move, outputs[0]), *outputs[1:]]
-        return super().outputs(outputs)
-
-    def dys(self, dys: list[Array]) -> list[Array]:
-        return [self.move(dys[0]), *dys[1:]] if self.and_back else super().dys(dys)
+            yield cls(detail="the input", move=_time_major, of_input=True)
+            if site.returns_sequence:
+                back = partial(moved_back, _time_major)
+                yield cls(detail="the output", move=_time_major, output_move=back)
+                yield cls(detail="both", move=_time_major, of_input=True, output_move=back)
 
 
-class TensorTransposed(Misplaced, id="tensor-transposed"):
+class TensorTransposed(Misplaced):
     """The last two axes of the input or the output are exchanged in memory.
 
     Fix: Keep the feature axis fastest: [batch][time][feature].
     Needs: two steps and two features.
     """
 
+    id = "tensor-transposed"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for label, name, shape in (("input", "x", site.x), ("output", "y", site.y)):
-            if site.parameters and min(shape[2:]) > 1:
-                for how, move in TRANSPOSITIONS.items():
-                    yield Variant(f"the {label} as {how}", move=move, names=[name])
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for how, move in TRANSPOSITIONS.items() if site.parameters and min(site.x[2:]) > 1 else ():
+            yield cls(detail=f"the input as {how}", move=move, of_input=True)
+        for how, move in TRANSPOSITIONS.items() if site.parameters and min(site.y[2:]) > 1 else ():
+            yield cls(detail=f"the output as {how}", move=move, output_move=move)
 
 
-class FilterLayout(Misplaced, id="filter-layout"):
+class FilterLayout(Misplaced):
     """The convolution's filter is flipped, or still in Keras's axis order.
 
     Fix: Cross-correlate with a filter of shape (filters, channels, height, width).
     Needs: a filter wider than one cell.
     """
 
+    id = "filter-layout"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         def keras_order(w: Array) -> Array:
             return w.reshape(*w.shape[2:], w.shape[1], -1).transpose(3, 2, 0, 1)
 
         if isinstance(site.spec, ConvolutionSpec):
-            yield Variant("flipped", move=lambda w: w[:, :, ::-1, ::-1], names=["filter"])
-            yield Variant("read as (h, w, channels, filters)", move=keras_order, names=["filter"])
+            names = site.named("kernel")
+            yield cls(detail="flipped", move=lambda w: w[:, :, ::-1, ::-1], names=names)
+            yield cls(detail="read as (h, w, channels, filters)", move=keras_order, names=names)
 
 
-class EmbeddingOffByOne(Misplaced, id="embedding-index-off-by-one"):
+class EmbeddingOffByOne(Misplaced):
     """Each token gets the table's row next to its own.
 
     Fix: Token ids count from 0, and with mask_zero the padding has row 0 too.
     Needs: an embedding.
     """
 
+    id = "embedding-index-off-by-one"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        for shift in (1, -1) if "table" in site.parameters else ():
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for shift in (1, -1) if isinstance(site.spec, EmbeddingSpec) else ():
             move = partial(np.roll, shift=-shift, axis=0)
-            yield Variant(f"row id {shift:+d}", move=move, names=["table"])
+            yield cls(detail=f"row id {shift:+d}", move=move, names=site.named("kernel"))
 
 
-class FlattenChannelsLast(Misplaced, id="flatten-channels-last"):
+class FlattenChannelsLast(Misplaced):
     """Flatten puts the channel fastest, as Keras does.
 
     Fix: Flatten (C, H, W) with the channel slowest.
     Needs: flatten on two channels and two cells.
     """
 
+    id = "flatten-channels-last"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
+    def variants(cls, site: Site) -> Iterable[Self]:
         if isinstance(site.spec, FlattenSpec) and 1 < site.x[1] < site.y[3]:
-            yield Variant(move=lambda x: x.transpose(0, 2, 3, 1).reshape(x.shape), names=["x"])
+            yield cls(move=lambda x: x.transpose(0, 2, 3, 1).reshape(x.shape), of_input=True)
 
 
-class Exchanged(Tampering):
+class WeightsExchanged(Tampering):
+    """Two weights of the same shape have changed places.
+
+    Fix: Load the weights in the order that `nntr inspect` lists.
+    Needs: a GRU that resets after, a bidirectional layer or a normalization, with random weights.
+    """
+
+    id = "weights-exchanged"
     partners: dict[str, str]
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if site.second_biases and site.resets_after:
+            yield cls(detail="bias_ih and bias_hh", partners=site.second_biases)
+        if pairs := {n: w.forward_name for n, w in site.parameters.items() if w.forward_name}:
+            yield cls(detail="the two directions", partners=pairs)
+        if isinstance(site.spec, NormalizationSpec):
+            yield cls(detail="gamma and beta", partners={"gamma": "beta"})
 
     def weights(self, weights: Weights) -> Weights:
         swaps = self.partners | {b: a for a, b in self.partners.items()}
@@ -317,36 +355,18 @@ class Exchanged(Tampering):
         return dxs, self.weights(gradients)
 
 
-class WeightsExchanged(Exchanged, id="weights-exchanged"):
-    """Two weights of the same shape have changed places.
-
-    Fix: Load the weights in the order that `nntr inspect` lists.
-    Needs: a GRU that resets after, a bidirectional layer or a normalization, with random weights.
-    """
-
-    @classmethod
-    def variants(cls, site: Site) -> Variants:
-        names = site.parameters
-        if "bias_hh" in names and len(site.spec.gates()) == 3 and site.spec.reset_after:
-            pairs = {name: name[:-2] + "hh" for name in names if name.endswith("bias_ih")}
-            yield Variant("bias_ih and bias_hh", partners=pairs)
-        if pairs := {name: f"reverse_{name}" for name in names if f"reverse_{name}" in names}:
-            yield Variant("the two directions", partners=pairs)
-        if "gamma" in names:
-            yield Variant("gamma and beta", partners={"gamma": "beta"})
-
-
-class InputsReversed(Tampering, id="concat-order"):
+class InputsReversed(Tampering):
     """The inputs are joined in the reverse order.
 
     Fix: Join them in the order of input_layers.
     Needs: a concat layer.
     """
 
+    id = "concat-order"
+
     @classmethod
-    def variants(cls, site: Site) -> Variants:
-        if isinstance(site.spec, ConcatSpec) and len(site.node.inputs) > 1:
-            yield Variant()
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(isinstance(site.spec, ConcatSpec) and len(site.node.inputs) > 1)
 
     def inputs(self, inputs: list[Array]) -> list[Array]:
         return inputs[::-1]

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from nntr.faults.diagnosis.trial import Match, Trial, length
+from nntr.faults.forms.layer import Tampering
 from nntr.faults.injection import Injection
-from nntr.faults.trial import Match, Trial, length
 from nntr.trace.base import Array
 
 PAIR_SEEDS = 4  # how many of the closest single faults are paired with the others
@@ -23,10 +24,10 @@ class Search:
 
     def run(self, suspects: list[Injection]) -> list[Match]:
         """Every hypothesis of the simplest tier that has one."""
-        fixed = [injection for injection in suspects if not injection.variant.fit]
+        fixed = [injection for injection in suspects if not injection.is_fitted]
         common = [injection for injection in fixed if not injection.fault.broad]
         broad = [injection for injection in fixed if injection.fault.broad]
-        fitted = [injection for injection in suspects if injection.variant.fit]
+        fitted = [injection for injection in suspects if injection.is_fitted]
         error = self.trial.screen(self.known)
         for tier in (common + broad, fitted):
             if matches := self._each([], tier, error, self.closest):
@@ -34,7 +35,7 @@ class Search:
         for seed in self._seeds(_distance(error)):
             partners = [other for other in common + fitted if _compatible(seed, other)]
             if matches := self._each([seed], partners, self.trial.screen([*self.known, seed]), []):
-                fixed_only = [match for match in matches if not match.faults[-1].variant.fit]
+                fixed_only = [match for match in matches if not match.faults[-1].is_fitted]
                 return fixed_only or matches
         return []
 
@@ -50,7 +51,7 @@ class Search:
             if time.monotonic() > self.deadline:
                 break
             self.tried += 1
-            if injection.variant.fit:
+            if injection.is_fitted:
                 injection, screened = self._fit(base, injection, error)
             else:
                 screened = self.trial.screen([*base, injection])
@@ -63,12 +64,11 @@ class Search:
         self, base: list[Injection], injection: Injection, error: Array
     ) -> tuple[Injection, Array]:
         """Least squares in one number, by secant steps from the correct value."""
-        fit = injection.variant.fit
-        assert fit
-        best, residual, number = fit.correct, error, fit.example
+        assert injection.fault.fitted_from is not None
+        best, residual, number = injection.fault.fitted_from, error, injection.fault.amount
         for _ in range(FIT_ROUNDS):
             try:
-                probe = self.trial.screen([*base, injection._replace(number=number)])
+                probe = self.trial.screen([*base, injection.with_amount(number)])
             except (ArithmeticError, ValueError):  # the number left its domain
                 break
             slope = (probe - residual) / (number - best)
@@ -80,7 +80,7 @@ class Search:
             number = best + move
             if not promised < 0.9 * length(residual) or number == best:
                 break
-        return injection._replace(number=best), residual
+        return injection.with_amount(best), residual
 
     def _seeds(self, start: float) -> list[Injection]:
         """The single faults that come closest, one of each kind."""
@@ -97,8 +97,7 @@ def _distance(screened: Array) -> float:
 
 
 def _compatible(first: Injection, second: Injection) -> bool:
-    """Two overrides of one object cannot hold different values under one name."""
-    if first.fault is second.fault and first.places.keys() == second.places.keys():
-        return first.variant is not second.variant and first.wraps
-    clash = first.settings(next(iter(first.places))).keys() & second.variant.settings.keys()
-    return first.wraps or second.wraps or not clash
+    """One kind twice in one place makes sense only if each changes tensors of its own."""
+    if type(first.fault) is type(second.fault) and first.places.keys() == second.places.keys():
+        return isinstance(first.fault, Tampering) and first.fault.detail != second.fault.detail
+    return True

@@ -1,0 +1,322 @@
+"""Mistakes in the update, with the gradients right."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from nntr.faults.forms.layer import Misreading
+from nntr.faults.forms.optimizer import Corrections, OptimizerFault
+from nntr.faults.site import Site, groups
+from nntr.spec.graph import Graph
+from nntr.spec.model import AdamSpec, RMSpropSpec, SGDSpec
+from nntr.spec.recurrent import RecurrentSpec
+from nntr.trace.base import Array, Frame
+from nntr.train.optimizers import Adam
+
+Denominator = Callable[[Array, float, float], Array]  # (v, its correction, epsilon)
+_DENOMINATORS: dict[str, Denominator] = {
+    "√v + ε": lambda v, correction, epsilon: (np.sqrt(v) + epsilon) / math.sqrt(correction),
+    "√(corrected v) + ε": lambda v, correction, epsilon: np.sqrt(v / correction) + epsilon,
+    "√(v + ε)": lambda v, correction, epsilon: np.sqrt((v + epsilon) / correction),
+    "√(corrected v + ε)": lambda v, correction, epsilon: np.sqrt(v / correction + epsilon),
+    "max(√v, ε)": lambda v, correction, epsilon: (
+        np.maximum(np.sqrt(v), epsilon) / math.sqrt(correction)
+    ),
+}
+
+
+class AdamEpsilonPlacement(OptimizerFault):
+    """Adam adds epsilon in another place.
+
+    Fix: Keras adds it to √v before the bias correction; PyTorch and torch_ref, after.
+    Needs: Adam, with gradients small enough for epsilon to count.
+    """
+
+    id = "adam-epsilon-placement"
+    formula: Denominator
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if isinstance(site.optimizer, AdamSpec):
+            right = "√(corrected v) + ε" if site.optimizer.torch_ref else "√v + ε"
+            yield from (
+                cls(detail=how, formula=f) for how, f in _DENOMINATORS.items() if how != right
+            )
+
+    def denominator(self, adam: Adam, v: Array, correction: float, denominator: Array) -> Array:
+        return self.formula(v, correction, adam.spec.epsilon)
+
+
+class AdamCorrectionFrozen(OptimizerFault):
+    """Adam's bias correction always takes the step count as 1.
+
+    Fix: Raise the betas to the number of updates so far.
+    Needs: Adam and two iterations.
+    """
+
+    id = "adam-bias-correction-frozen"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(isinstance(site.optimizer, AdamSpec))
+
+    def corrections(self, adam: Adam, corrections: Corrections) -> Corrections:
+        return 1 - adam.spec.beta1, 1 - adam.spec.beta2
+
+
+class AdamCorrectionWrong(OptimizerFault):
+    """Adam's bias correction is missing, or counts the steps wrongly.
+
+    Fix: Scale the step by √(1 - β2^s)/(1 - β1^s), with s counting from 1.
+    Needs: Adam.
+    """
+
+    id = "adam-bias-correction-wrong"
+    powers: tuple[int, int] = (1, 1)  # of the two corrections; 0 leaves one out
+    count_offset: int = 0
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if isinstance(site.optimizer, AdamSpec):
+            yield cls(detail="there is none", powers=(0, 0))
+            yield cls(detail="the first moment has none", powers=(0, 1))
+            yield cls(detail="the second moment has none", powers=(1, 0))
+            yield cls(detail="the count starts at 2", count_offset=1)
+            yield cls(detail="the second lacks its square root", powers=(1, 2))
+
+    def corrections(self, adam: Adam, corrections: Corrections) -> Corrections:
+        count = adam.count + self.count_offset
+        first, second = 1 - adam.spec.beta1**count, 1 - adam.spec.beta2**count
+        return first ** self.powers[0], second ** self.powers[1]
+
+
+class RMSpropEpsilon(Misreading):
+    """RMSprop adds epsilon on the other side of the square root.
+
+    Fix: Keras 3 divides by √(v + ε); PyTorch and Keras before 2.11, by √v + ε.
+    Needs: RMSprop, with gradients small enough for epsilon to count.
+    """
+
+    id = "rmsprop-epsilon-outside"
+    phase = "update"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if isinstance(site.optimizer, RMSpropSpec):
+            outside = not site.optimizer.epsilon_outside
+            read_as = replace(site.optimizer, epsilon_outside=outside)
+            yield cls(detail="outside" if outside else "inside", read_as=read_as)
+
+
+class StepScaled(OptimizerFault):
+    """Multiplies some weights' steps by `amount`."""
+
+    keys: list[str]
+
+    def steps(self, steps: Frame) -> Frame:
+        return steps | {key: self.amount * steps[key] for key in self.keys}
+
+
+def _weight_sets(site: Site) -> dict[str, list[str]]:
+    """Weights by name across the layers, and then by layer."""
+    graph = site.graph
+    slots = [graph.slots[key] for key in graph.trained]
+    by_name = {slot.tensor: graph.node(slot.layer).declared[slot.tensor] for slot in slots}
+    sets = {
+        label: [slot.key for slot in slots if slot.tensor in names]
+        for label, names in groups(by_name).items()
+    }
+    for layer in dict.fromkeys(slot.layer for slot in slots):
+        sets[f"the weights of {layer}"] = [slot.key for slot in slots if slot.layer == layer]
+    distinct = {tuple(keys): label for label, keys in reversed(sets.items())}
+    return {label: list(keys) for keys, label in reversed(distinct.items())}
+
+
+def _single_biases(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if isinstance(node.spec, RecurrentSpec) and node.spec.integrate_bias and node.gradients:
+            yield from (node.weights[name] for name in Site(graph, node).named("bias"))
+
+
+class SplitBiasDoubleUpdate(StepScaled):
+    """The one bias is kept as two that are both trained, so their sum moves twice as far.
+
+    Fix: Train one of the two, and hold the other at zero.
+    Needs: a recurrent layer with one bias.
+    """
+
+    id = "split-bias-double-update"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        keys = list(dict.fromkeys(_single_biases(site.graph)))
+        if keys:
+            yield cls(keys=keys, amount=2)
+        if len(keys) > 1:
+            yield from (cls(detail=key, keys=[key], amount=2) for key in keys)
+
+
+class WeightNotUpdated(StepScaled):
+    """Some weights are never updated.
+
+    Fix: Hand every trainable weight to the optimizer, and dump the weights after the update.
+    Needs: any trained layer.
+    """
+
+    id = "weight-not-updated"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return (cls(detail=label, keys=keys) for label, keys in _weight_sets(site).items())
+
+
+class UpdateScaled(StepScaled):
+    """The update is multiplied by a constant.
+
+    Fix: Use the INI's learning_rate, once, on the summed gradient.
+    Needs: any trained layer.
+    """
+
+    id = "update-scaled"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        for label, keys in _weight_sets(site).items():
+            yield cls(detail=f"{label}, by {{}}", keys=keys, amount=0.75, fitted_from=1)
+
+
+class DecayNotDecoupled(OptimizerFault):
+    """The decoupled weight decay is missing, or is added to the gradient.
+
+    Fix: Subtract rate·decay·w from the weight, apart from the optimizer's step.
+    Needs: AdamW with a decay above zero.
+    """
+
+    id = "adamw-decay-not-decoupled"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        if decay := site.optimizer.decoupled_weight_decay:
+            yield cls(detail="it is added to the gradient", amount=decay)
+            yield cls(detail="it is missing")
+
+    def before_step(self, weight: Array, gradient: Array) -> tuple[Array, Array]:
+        return 0 * weight, gradient + self.amount * weight
+
+
+class ConstantWrong(Misreading):
+    """The optimizer has another epsilon, momentum or decay than the model's.
+
+    Fix: Take it from the INI; Keras's epsilon is 1e-7 and its rho 0.9, PyTorch's 1e-8 and 0.99.
+    Needs: an optimizer with that constant, and two iterations.
+    """
+
+    id = "optimizer-constant-wrong"
+    phase = "update"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        spec = site.optimizer
+
+        for key in ("beta1", "beta2", "rho", "momentum"):
+            if value := getattr(spec, key, 0):
+                yield cls.fitted(spec, key, 1 - 2 * (1 - value) / 3)
+        if isinstance(spec, AdamSpec | RMSpropSpec) and spec.epsilon:
+            for other in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
+                if not math.isclose(other, spec.epsilon):
+                    yield cls(detail=f"epsilon is {other:g}", read_as=replace(spec, epsilon=other))
+            yield cls.fitted(spec, "epsilon", 3 * spec.epsilon)
+
+
+class OptionIgnored(Misreading):
+    """An option of the optimizer has no effect.
+
+    Fix: Implement it as docs/layers.md defines it.
+    Needs: momentum, clipping or a rate schedule.
+    """
+
+    id = "optimizer-option-ignored"
+    phase = "update"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        spec = site.optimizer
+        options = ("momentum", "nesterov", "amsgrad", "staircase", "inverse_time_decay")
+        for key in (*options, "clipnorm", "global_clipnorm", "clipvalue"):
+            if getattr(spec, key, 0):
+                yield cls(detail=key, read_as=replace(spec, **{key: 0}))
+        if spec.decay_steps:
+            yield cls(detail="decay_rate", read_as=replace(spec, decay_rate=1.0))
+
+
+class ClippingScope(Misreading):
+    """Gradients are clipped by each one's norm instead of the norm of all, or the reverse.
+
+    Fix: clipnorm is per weight; global_clipnorm takes one norm over all weights.
+    Needs: clipping by norm that bites.
+    """
+
+    id = "clipping-scope"
+    phase = "update"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        spec = site.optimizer
+        if spec.clipnorm or spec.global_clipnorm:
+            yield cls(
+                read_as=replace(spec, clipnorm=spec.global_clipnorm, global_clipnorm=spec.clipnorm)
+            )
+
+
+class MomentsForgotten(OptimizerFault):
+    """The optimizer's moments start from zero at every update.
+
+    Fix: Keep them between iterations.
+    Needs: Adam or RMSprop, and two iterations.
+    """
+
+    id = "optimizer-state-lost"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(not isinstance(site.optimizer, SGDSpec))
+
+    def moment(self, keep: float, new: Array) -> tuple[float, Array]:
+        return 0, new
+
+
+class MomentumDampened(OptimizerFault):
+    """The velocity is a moving average, so each gradient enters it times 1 - momentum.
+
+    Fix: Compute v = momentum·v - rate·g.
+    Needs: SGD with momentum.
+    """
+
+    id = "momentum-dampened"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(isinstance(site.optimizer, SGDSpec) and site.optimizer.momentum)
+
+    def moment(self, keep: float, new: Array) -> tuple[float, Array]:
+        return keep, (1 - keep) * new
+
+
+class ScheduleOffByOne(OptimizerFault):
+    """The rate schedule counts from 1, so the first update is already decayed.
+
+    Fix: Give the schedule the number of updates done before this one.
+    Needs: a rate schedule.
+    """
+
+    id = "schedule-off-by-one"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(site.optimizer.decay_steps or site.optimizer.inverse_time_decay)
+
+    def updates_done(self, done: int) -> int:
+        return done + 1

@@ -1,1 +1,0 @@
-"""The faults themselves, one module per family."""

@@ -1,0 +1,100 @@
+"""Faults in the update."""
+
+from typing import Any
+
+from nntr.faults.base import Fault
+from nntr.spec.graph import Graph
+from nntr.spec.model import OptimizerSpec
+from nntr.trace.base import Array, Frame
+from nntr.train.optimizers import SGD, Adam, AnyOptimizer, Optimizer, RMSprop
+
+Corrections = tuple[float, float]
+
+
+class OptimizerFault(Fault):
+    phase = "update"
+
+    def steps(self, steps: Frame) -> Frame:
+        return steps
+
+    def updates_done(self, done: int) -> int:
+        """What the rate schedule is told."""
+        return done
+
+    def before_step(self, weight: Array, gradient: Array) -> tuple[Array, Array]:
+        """The weight that the decoupled decay shrinks, and the gradient that the step takes."""
+        return weight, gradient
+
+    def moment(self, keep: float, new: Array) -> tuple[float, Array]:
+        """The two terms of moment = keep · moment + new."""
+        return keep, new
+
+    # Of Adam alone.
+
+    def corrections(self, adam: Adam, corrections: Corrections) -> Corrections:
+        return corrections
+
+    def denominator(self, adam: Adam, v: Array, correction: float, denominator: Array) -> Array:
+        return denominator
+
+
+class _FaultyOptimizer(Optimizer[Any]):
+    faults: list[OptimizerFault]
+
+    def steps(self, weights: Frame, gradients: Frame) -> Frame:
+        steps = super().steps(weights, gradients)
+        for fault in self.faults:
+            steps = fault.steps(steps)
+        return steps
+
+    def rate(self, done: int) -> float:
+        for fault in self.faults:
+            done = fault.updates_done(done)
+        return super().rate(done)
+
+    def decayed_step(self, key: str, weight: Array, gradient: Array, rate: float) -> Array:
+        for fault in self.faults:
+            weight, gradient = fault.before_step(weight, gradient)
+        return super().decayed_step(key, weight, gradient, rate)
+
+    def moment(self, name: str, key: str, keep: float, new: Array) -> Array:
+        for fault in self.faults:
+            keep, new = fault.moment(keep, new)
+        return super().moment(name, key, keep, new)
+
+
+class _FaultySGD(_FaultyOptimizer, SGD):
+    pass
+
+
+class _FaultyRMSprop(_FaultyOptimizer, RMSprop):
+    pass
+
+
+class _FaultyAdam(_FaultyOptimizer, Adam):
+    def corrections(self) -> Corrections:
+        corrections = super().corrections()
+        for fault in self.faults:
+            corrections = fault.corrections(self, corrections)
+        return corrections
+
+    def denominator(self, v: Array, correction: float) -> Array:
+        denominator = super().denominator(v, correction)
+        for fault in self.faults:
+            denominator = fault.denominator(self, v, correction, denominator)
+        return denominator
+
+
+_FAULTY: dict[str, type[_FaultyOptimizer]] = {
+    "sgd": _FaultySGD,
+    "adam": _FaultyAdam,
+    "rmsprop": _FaultyRMSprop,
+}
+
+
+def faulty_optimizer(
+    graph: Graph, spec: OptimizerSpec, faults: list[OptimizerFault]
+) -> AnyOptimizer:
+    optimizer = _FAULTY[spec.type](graph, spec)
+    optimizer.faults = faults
+    return optimizer
