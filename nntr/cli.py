@@ -47,14 +47,20 @@ def nntr() -> None:
 
 @nntr.command()
 @paths_argument
-@click.option("--candidate", "source", type=FILE, help="Judge this trace (.info, .npz or .h5).")
+@click.option(
+    "--candidate",
+    "sources",
+    type=FILE,
+    multiple=True,
+    help="Judge this trace (.info, .npz or .h5).",
+)
 @flags(*FLAGS)
 @click.option("--plot", type=FILE, help="Draw the first failing golden, or else the last.")
 @force_option
 @json_option
 def verify(
     paths: tuple[Path, ...],
-    source: Path | None,
+    sources: tuple[Path, ...],
     plot: Path | None,
     force: bool,
     as_json: bool,
@@ -62,8 +68,9 @@ def verify(
 ) -> int:
     """Judge goldens, or a port against them. A PATH is a golden or a folder of them."""
     goldens, options = find_goldens(paths), typed_options(given)
-    require(not source or len(goldens) == 1, "--candidate needs exactly one golden")
-    candidate = candidate_for(source, options)
+    require(len(sources) <= 1, "give --candidate once; verify each file with its own command")
+    require(not sources or len(goldens) == 1, "--candidate needs exactly one golden")
+    candidate = candidate_for(sources[0] if sources else None, options)
     if plot:
         from nntr import plotting
 

@@ -99,7 +99,7 @@ def _overview(verdict: Verdict) -> dict[str, Any]:
 
 @np.errstate(all="ignore")
 def _ratio(measurement: Measurement) -> float:
-    compared = [m for m in (measurement, measurement.logarithms) if m is not None]
+    compared = [m for m in (measurement, measurement.own_scale) if m is not None]
     return max(float(_clean(np.divide(m.error, m.allowed))) if m.error else 0 for m in compared)
 
 

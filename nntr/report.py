@@ -21,14 +21,20 @@ def report(result: Result) -> str:
 
 def coverage(result: Result) -> str:
     """What was judged, against what, how closely, and what the golden cannot show."""
-    phases: list[str] = [phase for phase in result.phases if phase != "loss"]
-    parts = [f"{some(phases or ['loss'])}{' only' * (len(phases) < 3)}"]
-    parts.append(f"{result.judged_iterations} of {count(result.golden_iterations, 'iteration')}")
+    total = count(result.golden_iterations, "iteration")
+    if set(result.phases.values()) == {result.judged_iterations}:
+        phases: list[str] = [phase for phase in result.phases if phase != "loss"]
+        only = " only" * (len(phases) < 3)
+        parts = [f"{some(phases or ['loss'])}{only}", f"{result.judged_iterations} of {total}"]
+    else:
+        parts = [f"{some([f'{phase} in {n}' for phase, n in result.phases.items()])} of {total}"]
     if result.judged_against == "numpy":
         parts.append("against NumPy alone")
     parts.append(result.precision)
     if result.tolerance:
         parts.append(f"tolerance {result.tolerance:g}")
+    if result.too_noisy:
+        parts.append("some tensors too noisy to judge")
     hidden = list(dict.fromkeys(weakness.hides for weakness in result.weaknesses))
     return ", ".join(parts) + (f"; too weak to show {', or '.join(hidden)}" if hidden else "")
 
@@ -37,7 +43,7 @@ def remarks(result: Result) -> bool:
     """Has the result more to say than that it passed?"""
     loosened = result.tolerance or result.precision != "float32"
     return not result.passed or bool(
-        result.candidate or result.notes or result.weaknesses or loosened
+        result.candidate or result.notes or result.weaknesses or result.too_noisy or loosened
     )
 
 
@@ -129,7 +135,8 @@ def _details(finding: Finding, told: list[Cause]) -> Iterator[str]:
 def _plain(name: str) -> str:
     if name.endswith(".grad"):
         return f"gradient of {name.removesuffix('.grad')}"
-    return name if name.startswith(("output", "dx", "d_", "loss", "penalty")) else f"new {name}"
+    computed = ("output", "probabilities", "dx", "d_", "loss", "penalty")
+    return name if name.startswith(computed) else f"new {name}"
 
 
 def _extent(finding: Finding) -> str:

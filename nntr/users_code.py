@@ -5,7 +5,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,8 @@ def import_name(reference: str) -> Any:
 @contextmanager
 def users_code(doing: str) -> Iterator[None]:
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # the standard output is the report's
+            yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -78,7 +78,10 @@ def arrays(trace, keep=lambda name: True):
 
 
 def honest(golden, keep=lambda name: True):
-    """A correct float32 port's tensors."""
-    from nntr.faults.mutation import mutant
+    """The tensors of a correct PyTorch port, which shares no code with the judge."""
+    from tools.switched_port import train
 
-    return arrays(mutant(nntr.load(golden), []), keep)
+    trace = nntr.load(golden)
+    first = {name: trace[name] for name in trace if name.startswith("initial/")}
+    given = first | train(trace)
+    return {name: given[name].copy() for name in trace if keep(name)}

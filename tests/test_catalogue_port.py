@@ -77,6 +77,13 @@ EXPOSED = {
     ("max_pooling_ties", None): "max-pooling-ties",
 }
 NAMED = [(Bug(id, layer), name) for (name, layer), ids in EXPOSED.items() for id in ids.split()]
+NAMED += [
+    (Bug("optimizer-constant-wrong"), "optimizer_rmsprop"),
+    (Bug("weight-not-updated", "gru"), "gru"),
+    (Bug("weight-not-updated", "dense"), "activation_gelu"),
+    (Bug("initial-state-ignored"), "lstm_states"),
+    (Bug("bptt-dh-dropped"), "gru_states"),
+]
 
 # Other faults that give the very same tensors.
 EQUIVALENT = {
@@ -91,12 +98,8 @@ MISNAMED = [
     (Bug("average-backward-padding"), "average_pooling_uneven_padding", "unexplained"),
     (Bug("norm-statistics-wrong"), "batch_normalization", "unexplained if they still move"),
     (Bug("norm-statistics-wrong"), "batch_normalization_frozen", "also accused of its momentum"),
-    (Bug("optimizer-constant-wrong"), "optimizer_rmsprop", "PyTorch's rho is unexplained"),
     (Bug("optimizer-option-ignored"), "optimizer_clip_grad_by_norm", "unexplained"),
-    (Bug("weight-not-updated", "gru"), "gru", "unexplained for both biases at once"),
-    (Bug("weight-not-updated", "dense"), "activation_gelu", "unexplained for one layer's bias"),
     (Bug("activation-derivative-missing"), "activation_softmax", "unexplained for a softmax"),
-    (Bug("initial-state-ignored"), "lstm_states", "also accused of derivative-dropped"),
 ]
 STACKED_GRUS = GOLDENS / "upstream/multi_gru_reset_after_return_sequence_with_batch.info"
 
@@ -160,12 +163,10 @@ def test_every_switch_is_tried():
         pytest.param(
             lambda address: not address.endswith("/output"),
             id="no outputs",
-            marks=known_failure("also accused of derivative-dropped"),
         ),
         pytest.param(
             lambda address: address.endswith(("/output", ".grad")),
             id="outputs and gradients",
-            marks=known_failure("also accused of derivative-dropped and many more"),
         ),
     ],
 )

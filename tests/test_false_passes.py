@@ -115,6 +115,22 @@ def test_a_model_whose_output_ignores_its_input_proves_nothing(given, tmp_path):
     assert_blind(nntr.verify(golden, {name: candidate[name] for name in names & candidate.keys()}))
 
 
+def test_a_single_row_whose_output_hardly_depends_on_it_proves_nothing(tmp_path):
+    model = [keras.Input(batch_shape=(1, 5, 4)), layers.GRU(3), layers.Dense(2, name="head")]
+    golden = record(model, tmp_path / "g", x=np.full((1, 5, 4), 1e-7)).info
+    assert_blind(nntr.verify(golden, only(train(golden), "0/head/output")))
+
+
+def test_a_gradient_that_is_merely_tiny_is_not_taken_for_a_true_zero(tmp_path):
+    x = np.random.default_rng(0).uniform(-1e-15, 1e-15, (1, 5, 4))
+    golden = record(
+        [keras.Input(batch_shape=x.shape), layers.GRU(3, name="gru")], tmp_path / "g", x=x
+    ).info
+    gradients = only(train(golden), "0/gru/weight_ih.grad", "0/gru/bias_ih.grad")
+    gradients["0/gru/weight_ih.grad"] *= 2
+    assert nntr.verify(golden, gradients).inconclusive_layers == ["gru"]
+
+
 def test_our_own_layers_do_not_vouch_for_the_users(tmp_path):
     class Zeros(nntr.Layer):
         def forward(self, inputs, weights, mask):
@@ -222,6 +238,9 @@ def test_only_a_passing_result_is_true():
 def test_a_pass_says_what_was_judged_and_how_closely():
     result = nntr.verify(GOLDEN, only(train(GOLDEN), "0/head/output"), tolerance=0.001)
     assert "1 tensor, forward only, 1 of 3 iterations, float32, tolerance 0.001" in report(result)
+    uneven = {name: a for name, a in train(GOLDEN).items() if name[0] == "0" or "loss" in name}
+    said = "forward in 1, loss in 3, backward in 1 and update in 1 of 3 iterations"
+    assert said in report(nntr.verify(GOLDEN, uneven))
     alone = run("nntr", "verify", GOLDEN, revealing("lstm"), "--precision", "FLOAT16").stdout
     assert "3 of 3 iterations, against NumPy alone, float16" in alone
 
@@ -251,6 +270,8 @@ def test_a_tolerance_is_suggested_for_rounding_and_not_for_a_bug():
     needed = nntr.verify(GOLDEN, {"0/head/output": np.round(y, 4)}).tolerance_to_pass
     nntr.assert_parity(GOLDEN, {"0/head/output": np.round(y, 4)}, tolerance=needed)
     assert not nntr.verify(GOLDEN, {"0/head/output": np.round(y, 4)}, tolerance=0.85 * needed)
+    loss = {"0/loss/loss": train(GOLDEN)["0/loss/loss"] * 1.0001}
+    assert nntr.verify(GOLDEN, loss).tolerance_to_pass is None
     stray = y.copy()
     stray[0, 0, 0] += 1e-3
     for bug in (y[::-1], 1.001 * y, stray):

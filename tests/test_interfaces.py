@@ -59,6 +59,7 @@ def test_a_candidate_that_is_all_noise_exits_3(tmp_path):
         ([GOLDEN.with_suffix(".ini")], "name the trace"),
         ([GOLDENS, "--candidate", GOLDEN], "exactly one golden"),
         ([GOLDEN, "--candidate", GOLDEN, "--run", "x {out}"], "only one of"),
+        ([GOLDEN, "--candidate", GOLDEN, "--candidate", GOLDEN], "once"),
         ([GOLDEN, "--candidate", GOLDENS], "directory"),
         ([GOLDEN, "--tolerance", "nan"], "finite"),
         ([GOLDEN, "--plot", "plot.txt"], ".png"),

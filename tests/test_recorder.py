@@ -228,6 +228,14 @@ def test_each_kind_of_weak_golden_is_reported(model, said, tmp_path):
     assert any(said in weakness for weakness in made.weaknesses)
 
 
+def test_a_mask_or_a_clip_that_the_batch_never_meets_is_reported(tmp_path):
+    setting = {"x": np.ones((3, 5, 4)), "optimizer": keras.optimizers.SGD(clipnorm=100)}
+    masks, clipping = record(
+        small(layers.Masking(), layers.GRU(3)), tmp_path / "g", **setting
+    ).weaknesses
+    assert "padding" in masks and "limit of 100" in clipping
+
+
 def test_seeded_inputs_are_scaled_to_avoid_saturation_and_keep_their_padding(tmp_path):
     model = amplified(untrained(layers.Masking(2.0), layers.GRU(3, name="gru")), 300, 0)
     made = record(model, tmp_path / "case", optimizer=keras.optimizers.Adam(), iteration=2)

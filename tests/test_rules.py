@@ -143,6 +143,41 @@ def test_a_sum_of_equal_terms_may_lose_their_number(tmp_path):
     assert status(golden, {"0/fc/weight.grad": trace["0/fc/weight.grad"] * 1.0001}) == "mismatch"
 
 
+def test_an_average_over_padding_may_lose_the_number_of_its_equal_terms(tmp_path):
+    x = uniform(2, 1000, 3)
+    x[:, 100:] = 0.1
+    golden = recorded(tmp_path, x, layers.GlobalAveragePooling1D(name="mean"))
+    mean = {"0/mean/output": looped(x.swapaxes(0, 1)) / F32(1000)}
+    assert terms(golden, mean, "0/mean/output") == "equal terms"
+
+
+def test_a_binary_cross_entropy_may_be_computed_from_its_probabilities(tmp_path):
+    x, label = F32([[12.3], [-1], [11.1]]), F32([[0], [1], [0]])
+    setting = {"weights": [[[1]], [0]], "y": label, "loss_fn_str": "cross_sigmoid"}
+    golden, p = recorded(tmp_path, x, dense(1), **setting), 1 / (1 + np.exp(-x))
+    loss = np.mean(-label * np.log(p) - (1 - label) * np.log(1 - p))
+    assert terms(golden, {"0/fc/output": x, "0/loss/loss": loss}, "0/loss/loss") == "noise"
+
+
+def test_a_loss_near_zero_leaves_the_rest_to_decide(tmp_path):
+    setting = {"weights": [[[1]], [0.1]], "y": [[1.0], [0.0]], "loss_fn_str": "cross_sigmoid"}
+    golden = recorded(tmp_path, F32([[8.5], [-8.5]]), dense(1), **setting)
+    assert nntr.assert_parity(golden).too_noisy[0] == "0/loss/loss"
+
+
+def test_a_large_feature_does_not_hide_a_small_one(tmp_path):
+    x = uniform(4, 2)
+    golden = recorded(tmp_path, x, dense(2), weights=[np.eye(2), [3e5, 0]])
+    assert status(golden, {"0/fc/output": x + F32([3e5, 0])}) == "pass"
+    assert status(golden, {"0/fc/output": x * [1, 0] + F32([3e5, 0])}) == "mismatch"
+
+
+def test_a_small_feature_that_is_a_difference_of_large_values_may_be_noisy(tmp_path):
+    x = F32([[3e5, 3e5]])
+    golden = recorded(tmp_path, x, dense(2), weights=[[[1, 1], [0, -1]], [0, 0.1]])
+    assert status(golden, {"0/fc/output": [3e5, 0.125]}) == "pass"
+
+
 def test_a_node_that_cancels_large_values_may_be_as_noisy_as_its_replays(tmp_path):
     """Our own float32 product happens to be exact here. Another order of the sum is not."""
     x = np.array([[1024, 0.1, 1024]], F32)

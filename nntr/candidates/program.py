@@ -24,7 +24,7 @@ class Program:
         with located("--run", ValueError, TypeError):
             self.words = shlex.split(str(command)) if typed else list(map(str, command))
             require(self._uses("out"), "the command must write its trace to {out}")
-            require(0 < timeout < 1e9, "the time limit must be above 0")
+            require(0 < timeout < 1e9, "the time limit must be above 0 and below 1e9")
         self.name = str(command) if typed else shlex.join(self.words)
         self.timeout, self.holds = timeout, holds
 

@@ -77,10 +77,10 @@ def _infer(golden: Trace, network: Network) -> Iterator[Frame]:
 def _classes(impl: str | Mapping[str, type]) -> Mapping[str, type]:
     found = import_name(impl) if isinstance(impl, str) else impl
     require(isinstance(found, Mapping) and found, "must be a dict from layer types to classes")
-    for layer_type in found:
-        if layer_type not in LAYERS:
-            raise unknown("layer type", str(layer_type), LAYERS)
-    return found
+    classes = {str(layer_type).lower(): kind for layer_type, kind in found.items()}
+    for layer_type in classes.keys() - LAYERS.keys():
+        raise unknown("layer type", layer_type, LAYERS)
+    return classes
 
 
 class _UserLayer(Layer[LayerSpec]):
@@ -106,6 +106,8 @@ class _UserLayer(Layer[LayerSpec]):
         def checked_back(dys: list[Array]) -> Derivatives:
             with users_code(f"{node.name}'s backward pass"):
                 dxs, gradients = back([dy.copy() for dy in dys])
+                lacking = ", ".join(name for name in node.gradients if name not in gradients)
+                require(not lacking, f"{node.name}'s backward pass gives no gradient of {lacking}")
                 listed = [gradients[name] for name in node.gradients]
                 named = zip(node.gradients, self._checked(listed, list(node.gradients.values())))
                 return self._checked(dxs, node.derivatives), dict(named)

@@ -50,6 +50,7 @@ PRECISIONS = {
     ),
 }
 LONG_SUM = 64  # terms; a shorter sum loses no more than the relative term allows
+LARGE_OUTPUT = 30  # from here on, the relative term could hide a whole feature of ordinary size
 NOISE_FACTOR = 10  # times the largest error of a noisy replay
 KINK_FACTOR = 2  # times the jump at a kink
 STEP_MEMORY = 0.9  # a step that momentum cancels still carries the rounding of the ones before
@@ -128,8 +129,10 @@ class Policy:
         if self.format_bound or key not in reference.computed:
             return
         slot = self.graph.slots[key]
-        if slot.kind == "gradient" and self._summed_terms(slot) >= LONG_SUM:
-            largest = max(reference.scales[key], strays.largest_partial_sum())
+        if slot.kind != "loss" and self._summed_terms(slot) >= LONG_SUM:
+            largest = reference.scales[key]
+            if slot.kind == "gradient":
+                largest = max(largest, strays.largest_partial_sum())
             yield Allowance(self._sum_share(slot) * largest, "long sum")
             yield Allowance(EPS / 2 * self._equal_terms(slot, reference) * largest, "equal terms")
         yield from self.noise_terms(strays)
@@ -170,7 +173,7 @@ class Policy:
         allowed = rounding.size + slack * np.abs(reference.tensors[key])
         return bool(np.all(allowed > self.precision.too_noisy * np.abs(reference.steps[key])))
 
-    # Probabilities, each against its own size.
+    # Each value against a size of its own, where the tensor's largest would hide too much.
 
     def judges_logarithms(self, key: str) -> bool:
         return key in self.graph.probabilities and self.strict and not self.format_bound
@@ -178,6 +181,15 @@ class Policy:
     def for_logarithms(self, smallest: float) -> Allowance:
         """A probability's relative error is its logit's absolute error."""
         return Allowance(self.precision.relative * max(1, -math.log(smallest)), "relative")
+
+    def judges_features(self, key: str, size: float) -> bool:
+        is_output = self.graph.slots[key].kind == "output"
+        return is_output and size > LARGE_OUTPUT and self.strict and not self.format_bound
+
+    def for_features(self) -> tuple[Allowance, float]:
+        """Only a gross error counts. With it, the least size that a feature is given."""
+        share = self.precision.too_noisy
+        return Allowance(share, "relative"), self.precision.relative / share
 
     # The other checks.
 
@@ -214,18 +226,23 @@ class Policy:
             return node.spec.summed_terms(graph.shapes(node.inputs), graph.shapes(node.outputs))
         if slot.key == node.penalty:
             return sum(graph.slots[key].size for key in node.weights.values())
-        return graph.slots[node.inputs[0]].size if slot.kind == "loss" else 0
+        if slot.kind == "loss":
+            return graph.slots[node.inputs[0]].size
+        return node.spec.averaged_terms(graph.shapes(node.inputs))
 
     def _equal_terms(self, slot: Slot, reference: Reference) -> int:
         """Equal terms all round the same way, so a sum of n of them loses n·eps, not √n·eps."""
-        node, resolution = self.graph.node(slot.layer), EPS * self._summed_terms(slot)
-        factors = [dx for dx in _incoming(node) if dx in reference.tensors]
-        repeats = max(
-            (most_repeats(reference.tensors[dx], resolution) for dx in factors), default=0
-        )
-        if len(slot.shape) > 1:  # a matrix's terms are x·dy, and a bias's are dy alone
-            return min(repeats, most_repeats(reference.tensors[node.inputs[0]], resolution))
-        return repeats
+        node, terms = self.graph.node(slot.layer), self._summed_terms(slot)
+
+        def repeats(keys: list[str]) -> int:
+            tensors = (reference.tensors[key] for key in keys)
+            return min(terms, max((most_repeats(t, EPS * terms) for t in tensors), default=0))
+
+        if slot.kind not in ("gradient", "dx"):
+            return repeats(node.inputs[:1])
+        if slot.kind == "gradient" and node.declared[slot.tensor].role != "bias":
+            return min(repeats(_incoming(node)), repeats(node.inputs[:1]))  # its terms are x·dy
+        return repeats(_incoming(node))
 
     def _ingredients(self, slot: Slot, reference: Reference) -> float:
         """The size of the values that cancel when this tensor comes out small."""

@@ -1,12 +1,12 @@
 """Tensors prove nothing if a port that ignores its input would have passed with them too."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from nntr.parity.allowance import Policy
-from nntr.parity.distances import distances, gap
+from nntr.parity.distances import gap
 from nntr.parity.evidence import Evidence
 from nntr.parity.measurements import Measurements
 from nntr.spec.graph import Slot
@@ -34,9 +34,9 @@ def blind_port(evidence: Evidence, policy: Policy, measurements: Measurements) -
         return "only 0 and 1 for its probabilities"
     if all(_zeros_pass(evidence, policy, tensor) for tensor in passed()):
         return "zeros"
-    if evidence.graph.model.settings.batch_size > 1 and _one_row_passes(evidence, passed()):
-        return "the same for every row of the batch"
-    return ""
+    if evidence.graph.model.settings.batch_size > 1:
+        return "the same for every row of the batch" * _one_row_passes(evidence, passed())
+    return "what an input of zeros gives" * _agree(evidence, np.zeros_like, passed())
 
 
 def _passed(evidence: Evidence, policy: Policy, measurements: Measurements) -> Iterator[Passed]:
@@ -63,27 +63,31 @@ def _zeros_pass(evidence: Evidence, policy: Policy, tensor: Passed) -> bool:
 
 def _one_row_passes(evidence: Evidence, tensors: Iterator[Passed]) -> bool:
     rows = np.ones(evidence.graph.model.settings.batch_size, bool)  # those that could stand for all
-    summed: dict[int, dict[str, float]] = {}  # the margins of the tensors that have no rows
-    for iteration, slot, got, margin in tensors:
+    without_rows = []
+    for tensor in tensors:
+        _, slot, got, margin = tensor
         if slot.kind in ("output", "dx"):
             lowest, highest = (got - margin).max(axis=0), (got + margin).min(axis=0)
             rows &= ((lowest <= got) & (got <= highest)).reshape(len(rows), -1).all(axis=1)
             if not rows.any():
                 return False
         else:
-            summed.setdefault(iteration, {})[slot.key] = float(np.max(margin))
-    return _sums_agree(evidence, int(np.argmax(rows)), summed)
+            without_rows.append(tensor._replace(got=np.empty(0)))
+    row = int(np.argmax(rows))
+    return _agree(evidence, lambda x: np.broadcast_to(x[row], x.shape), without_rows)
 
 
-def _sums_agree(evidence: Evidence, row: int, margins: dict[int, dict[str, float]]) -> bool:
-    """Train on the real input, and on one row of it repeated: do losses and gradients differ?"""
+def _agree(evidence: Evidence, blind: Callable[[Array], Array], tensors: Iterable[Passed]) -> bool:
+    """Train on the real input, and on its `blind` form: do these tensors come out the same?"""
     golden, graph = evidence.golden, evidence.graph
-    seeing, blind = (Training(graph, golden.initial, Network(graph, np.float64)) for _ in range(2))
-    for iteration in range(max(margins, default=-1) + 1):
-        feeds = golden.feeds(iteration)
-        repeated = {key: np.broadcast_to(feeds[key][row], feeds[key].shape) for key in graph.inputs}
-        real, other = seeing.step(feeds), blind.step(feeds | repeated)
-        for key, margin in margins.get(iteration, {}).items():
-            if distances([real[key]], [other[key]])[0] > margin:
-                return False
+    runs = [Training(graph, golden.initial, Network(graph, np.float64)) for _ in range(2)]
+    done = 0
+    for iteration, slot, _, margin in tensors:
+        while done <= iteration:
+            feeds = golden.feeds(done)
+            real = runs[0].step(feeds)
+            other = runs[1].step(feeds | {key: blind(feeds[key]) for key in graph.inputs})
+            done += 1
+        if not np.all(np.abs(real[slot.key] - other[slot.key]) <= margin):
+            return False
     return True

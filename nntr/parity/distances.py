@@ -43,14 +43,20 @@ def _largest_of_one(function: Callable[..., Array], arrays: tuple[Array, ...]) -
     return float(np.max([function(*(array[cut] for array in arrays)).max() for cut in cuts]))
 
 
-def most_repeats(tensor: Array, resolution: float) -> int:
-    """How often one feature has the same non-zero magnitude, to a relative `resolution`.
+def _feature_axis(tensor: Array) -> int:
+    """The features of an (N, C, H, W) tensor are its channels or, with one, its last axis."""
+    return 1 if tensor.shape[1] > 1 else 3
 
-    The features of an (N, C, H, W) tensor are its channels or, with one channel, its last axis.
-    """
-    axis = 1 if tensor.shape[1] > 1 else 3
+
+def feature_magnitudes(tensor: Array) -> Array:
+    others = tuple(axis for axis in range(4) if axis != _feature_axis(tensor))
+    return np.abs(tensor).max(axis=others, keepdims=True)
+
+
+def most_repeats(tensor: Array, resolution: float) -> int:
+    """How often one feature has the same non-zero magnitude, to a relative `resolution`."""
     most = 0
-    for feature in np.abs(np.moveaxis(tensor, axis, 0)):
+    for feature in np.abs(np.moveaxis(tensor, _feature_axis(tensor), 0)):
         values = np.sort(feature[feature > 0])
         alike = np.searchsorted(values, values * (1 + resolution), "right") - np.arange(values.size)
         most = max(most, int(alike.max(initial=0)))

@@ -10,6 +10,7 @@ from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence
 from nntr.parity.locate import PHASES
 from nntr.parity.measurements import Measurement, Measurements
+from nntr.parity.noise import Nudge
 from nntr.parity.results import Doubt, Phase
 from nntr.spec.graph import Graph, Node
 from nntr.train.network import Network
@@ -54,7 +55,10 @@ def _noisy_phases(
     def place(key: str) -> tuple[Phase, str]:
         return PHASES[graph.slots[key].kind], graph.slots[key].layer
 
-    decided = {place(key) for key in clear if graph.is_computed(key)} - set(map(place, gross))
+    decided = {place(key) for key in clear if graph.is_computed(key)}
+    if decided:  # a loss near zero is all rounding, and nothing is computed from it
+        decided |= {place(key) for key in noisy if graph.slots[key].kind == "loss"}
+    decided -= set(map(place, gross))
     undecided: dict[Phase, dict[str, None]] = {}
     for phase, layer in map(place, filter(graph.is_computed, noisy)):
         if (phase, layer) not in decided:
@@ -74,8 +78,15 @@ def _hides_gross_error(
     if key in graph.trained:
         return True
     weights, feeds = evidence.at(iteration).weights, evidence.golden.feeds(iteration)
-    exact = Network(graph, np.float64).propagate(weights, feeds)[key]
-    return magnitudes([exact])[0] > VANISHES * measurement.allowed
+    # Such a tensor is nothing but rounding in float64 too, so the slightest nudge changes it all.
+    exact, nudged = (
+        Network(graph, np.float64).propagate(
+            {name: nudge(weight.astype(np.float64)) for name, weight in weights.items()}, feeds
+        )[key]
+        for nudge in (Nudge(0, 0), Nudge(0, VANISHES))
+    )
+    size, change = magnitudes([exact, nudged - exact])
+    return size > VANISHES * measurement.allowed or change < size / 10
 
 
 def _lacks(graph: Graph, node: Node, phase: str, given: set[str]) -> bool:

@@ -7,20 +7,19 @@ import numpy as np
 from msgspec import Struct, field
 
 from nntr.parity.allowance import Term
-from nntr.parity.probabilities import own_sizes
 from nntr.parity.results import Mismatch
 from nntr.trace.base import Array, Frame
 
 
-class Logarithms(Struct, gc=False):
-    """A tensor of probabilities, with each error divided by its own value."""
+class OwnScale(Struct):
+    """A second look at a tensor, with each value's error divided by a size of its own."""
 
-    activation: str
+    sizes: Callable[[Array], Array]  # from the candidate's values
     error: float
     allowed: float
 
     def allowed_errors(self, got: Array) -> Array:
-        return self.allowed * own_sizes(got, self.activation)
+        return self.allowed * self.sizes(got)
 
 
 class Measurement(Struct, gc=False):
@@ -32,19 +31,19 @@ class Measurement(Struct, gc=False):
     scale: float  # the tensor's largest value or, for a trained weight, its recent step
     size: float  # its largest value
     noisy: bool  # it passes, but rounding alone would excuse a gross error
-    logarithms: Logarithms | None = None
+    own_scale: OwnScale | None = None  # of probabilities, and of outputs with large features
 
     @property
     def wrong(self) -> bool:
-        logarithms = self.logarithms
+        own_scale = self.own_scale
         return not self.error <= self.allowed or bool(
-            logarithms and logarithms.error > logarithms.allowed
+            own_scale and own_scale.error > own_scale.allowed
         )
 
     def allowed_errors(self, got: Array) -> Array | float:
         """Of each of the candidate's values."""
-        if self.logarithms:
-            return np.minimum(self.allowed, self.logarithms.allowed_errors(got))
+        if self.own_scale:
+            return np.minimum(self.allowed, self.own_scale.allowed_errors(got))
         return self.allowed
 
 

@@ -1,15 +1,16 @@
 """Node by node: each tensor against a float64 replay from the candidate's own inputs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
 from nntr.parity.allowance import Allowance, Policy
-from nntr.parity.distances import distances, gap, magnitudes
+from nntr.parity.distances import distances, feature_magnitudes, gap, magnitudes
 from nntr.parity.evidence import Evidence
 from nntr.parity.locate import causal_order, describe
-from nntr.parity.measurements import Logarithms, Measurement, Measurements
+from nntr.parity.measurements import Measurement, Measurements, OwnScale
 from nntr.parity.noise import Noise, Strays
 from nntr.parity.probabilities import own_sizes
 from nntr.parity.replay import Reference, Replay
@@ -28,8 +29,8 @@ def measure_nodes(evidence: Evidence, policy: Policy, stop_at_first: bool = Fals
         for key in filter(errors.__contains__, found.keys):
             strays = Strays(noise, iteration, key, reference.tensors[key])
             measurement = _measure(policy, reference, strays, errors[key])
-            if policy.judges_logarithms(key) and not measurement.wrong:
-                _add_logarithms(measurement, policy, strays, got[key])
+            if not measurement.wrong:
+                _look_closer(measurement, policy, strays, got[key])
             found.iterations[iteration][key] = measurement
             if not measurement.wrong:
                 continue
@@ -113,17 +114,27 @@ def _measure(policy: Policy, reference: Reference, strays: Strays, error: float)
     return Measurement(error, allowed, term, scale, size, noisy and error <= allowed)
 
 
-def _add_logarithms(measurement: Measurement, policy: Policy, strays: Strays, got: Array) -> None:
-    activation = policy.graph.probabilities[strays.key]
-    sizes = own_sizes(got, activation)
-    error = float((np.abs(got - strays.exact) / sizes).max())
-    allowance = policy.for_logarithms(float(sizes.min(initial=1)))
-    if error > allowance.size:
-        allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
-    measurement.logarithms = Logarithms(activation, error, allowance.size)
-    # Probabilities that all lie below the floor are clear enough, if their digits are right.
-    if np.isfinite(sizes).any() and not policy.is_too_noisy(allowance.size, 1):
-        measurement.noisy = False
+def _look_closer(measurement: Measurement, policy: Policy, strays: Strays, got: Array) -> None:
+    """An error that is small beside the tensor's largest value may be large beside its own."""
+
+    def at_own_scale(sizes_of: Callable[[Array], Array], allowance: Allowance) -> OwnScale:
+        sizes = sizes_of(got)
+        error = float((np.abs(got - strays.exact) / sizes).max())
+        if error > allowance.size:
+            allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
+        return OwnScale(sizes_of, error, allowance.size)
+
+    if policy.judges_logarithms(strays.key):
+        sizes_of = partial(own_sizes, activation=policy.graph.probabilities[strays.key])
+        smallest = float(sizes_of(got).min())
+        if math.isfinite(smallest):
+            closer = measurement.own_scale = at_own_scale(sizes_of, policy.for_logarithms(smallest))
+            # Probabilities below the floor are clear enough, if their digits are right.
+            measurement.noisy &= policy.is_too_noisy(closer.allowed, 1)
+    elif policy.judges_features(strays.key, measurement.size):
+        allowance, least = policy.for_features()
+        features = np.maximum(feature_magnitudes(strays.exact), least)
+        measurement.own_scale = at_own_scale(lambda got: features, allowance)
 
 
 def _widened(allowance: Allowance, further: Iterable[Allowance], error: float) -> Allowance:

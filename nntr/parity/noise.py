@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nntr.layers import LAYERS
-from nntr.layers.activations import Activation, from_formula
+from nntr.layers.activations import Activation, from_formula, sigmoid, softplus
 from nntr.layers.base import AnyLayer
-from nntr.layers.losses import Loss
+from nntr.layers.losses import CrossSigmoid, Loss
 from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence, Moment, Scope
 from nntr.parity.replay import Replay
@@ -64,11 +64,20 @@ def _coarse(exact: Activation) -> Activation:
     return exact._replace(apply=from_formula(lambda x: (exact(x) + 1) - 1))
 
 
+def _textbook_terms(y: Array, t: Array) -> tuple[Array, Array]:
+    """A binary cross-entropy from its probabilities, whose 1 - p has lost digits."""
+    p = sigmoid(y)
+    terms = -t * np.log(p) - (1 - t) * np.log(1 - p)
+    return np.where(np.isfinite(terms), terms, softplus(y) - y * t), p - t
+
+
 def _noisy_layer(graph: Graph, node: Node, manner: Manner) -> AnyLayer:
     layer = LAYERS[node.spec.type](node.spec)
     if isinstance(layer, Loss):
         factor = 1 + manner.seed / 7 + (manner.nudge < 0) / 3
         layer.add_up = partial(_plain_loop, factor)  # type: ignore[method-assign]
+    if manner.coarse_activations and isinstance(layer, CrossSigmoid):
+        layer.terms = _textbook_terms  # type: ignore[method-assign]
     # Coarse probabilities would drown the comparison of their logarithms.
     if manner.coarse_activations and node.outputs[0] not in graph.probabilities:
         layer.activations = {

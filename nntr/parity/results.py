@@ -86,7 +86,7 @@ class Result(Struct, kw_only=True):
     tolerance: float = 0.0
     tolerance_to_pass: float | None = None  # only for an error that looks like rounding
     lockstep: Literal["passed", "failed", "not asserted", "not run"] = "not run"
-    phases: list[Phase] = field(default_factory=list)  # those of which something was judged
+    phases: dict[Phase, int] = field(default_factory=dict)  # in how many iterations each was judged
     iterations: int = 0  # of the candidate
     judged_iterations: int = 0
     golden_iterations: int = 0

@@ -160,8 +160,9 @@ def _tally(verdict: Verdict) -> None:
         computed or measurements.mismatches,
         f"{evidence.candidate.name}: holds nothing that a layer computes",
     )
-    phases = {PHASES[graph.slots[key].kind] for key in computed}
-    result.phases = [phase for phase in dict.fromkeys(PHASES.values()) if phase in phases]
+    for phase in dict.fromkeys(PHASES.values()):
+        if keys := [key for key in computed if PHASES[graph.slots[key].kind] == phase]:
+            result.phases[phase] = len(measurements.checked_at(keys))
     result.judged_iterations = len(measurements.checked_at(computed))
     result.checked = sum(map(len, measurements.iterations))
     result.too_noisy = measurements.addresses(lambda measurement: measurement.noisy)

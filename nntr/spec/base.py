@@ -109,6 +109,10 @@ class LayerSpec(Section, frozen=True, kw_only=True):
         """How many terms a weight's gradient sums: the batch times the steps, or the pixels."""
         return max(prod(x) // (x[1] if x[1] > 1 else x[3]) for x in (inputs[0], outputs[0]))
 
+    def averaged_terms(self, inputs: list[Shape]) -> int:
+        """How many values of x an output sums, or of dy a dx, with no weight on each."""
+        return 0
+
     def cancelling_derivative(self, inputs: list[Shape]) -> float:
         """If dx is a difference of two larger numbers, as p - t is: their size."""
         return 0.0

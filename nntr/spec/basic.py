@@ -148,6 +148,9 @@ class RepeatVectorSpec(LayerSpec, frozen=True, kw_only=True):
         require_shape("the input", inputs[0], (batch, 1, 1, width))
         return [(batch, 1, self.steps, width)]
 
+    def averaged_terms(self, inputs: list[Shape]) -> int:
+        return self.steps
+
 
 class AdditionSpec(LayerSpec, frozen=True, kw_only=True):
     type = "addition"
@@ -202,6 +205,10 @@ class BatchNormalizationSpec(NormalizationSpec, frozen=True, kw_only=True):
         moving = Weight("state", shape), Weight("state", shape, is_scale=True)
         return dict(zip(self.running(), moving)) | self.scale_and_shift(shape)
 
+    def averaged_terms(self, inputs: list[Shape]) -> int:
+        by_batch = self.statistics == "batch"
+        return prod(inputs[0]) // inputs[0][self.along(inputs[0])] if by_batch else 0
+
     def running(self) -> tuple[str, ...]:
         return ("moving_mean", "moving_variance")
 
@@ -213,3 +220,6 @@ class LayerNormalizationSpec(NormalizationSpec, frozen=True, kw_only=True):
 
     def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         return self.scale_and_shift(tuple(inputs[0][axis] for axis in sorted(set(self.axis))))
+
+    def averaged_terms(self, inputs: list[Shape]) -> int:
+        return prod(inputs[0][axis] for axis in set(self.axis))

@@ -125,6 +125,9 @@ class Pooling2DSpec(LayerSpec, frozen=True, kw_only=True):
     def mask_sources(self) -> tuple[str, ...]:
         return self.mask_from
 
+    def averaged_terms(self, inputs: list[Shape]) -> int:
+        return prod(self.window(inputs[0]).size) if self.pooling.endswith("average") else 0
+
     def time_axis(self) -> int:
         return 3 if self.mask_from else 2
 

@@ -94,7 +94,8 @@ def _is_export(path: Path) -> bool:
     except DAMAGED:
         return False
     has_input = any(name.startswith("initial/") and name.endswith("/input") for name in names)
-    return has_input and all(map(_ADDRESS.fullmatch, names))
+    has_run = any(name.startswith("0/") for name in names)
+    return has_input and has_run and all(map(_ADDRESS.fullmatch, names))
 
 
 def write_named(trace: Trace, path: Path) -> None:

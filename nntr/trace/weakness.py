@@ -1,11 +1,12 @@
 """What a golden is too weak to show, read from its own tensors, and how to record a better one."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
-from nntr.spec.graph import Graph, Node
+from nntr.spec.graph import Graph, MaskSource, Node
 from nntr.spec.recurrent import SequenceSpec
 from nntr.trace.base import Array, Frame, Trace
 
@@ -28,6 +29,9 @@ def weaknesses(golden: Trace, first: int, last: int) -> list[Weakness]:
     tensors = golden.feeds(first) | golden.frame(first) | weights
     found = [*_zero_biases(graph, [weights, golden.weights_before(last)])]
     found += saturation(graph, tensors)
+    found += _unused_masks(graph, tensors)
+    if any(key in graph.trained for key in golden.held(first)):
+        found += _unused_clipping(golden, range(first, last + 1))
     for node in graph.nodes:
         if isinstance(node.spec, SequenceSpec):
             found += _weak_recurrence(graph, node, node.spec, tensors)
@@ -99,6 +103,40 @@ def _zero_biases(graph: Graph, versions: list[Frame]) -> Iterator[Weakness]:
             "a lost or misplaced bias",
             f"The biases of {', '.join(layers)} start at zero, so a forward pass that drops or "
             "misplaces them passes. Record a trained model, or give the biases random values.",
+        )
+
+
+def _unused_masks(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
+    def has_padding(source: MaskSource) -> bool:
+        x = tensors[source.key]
+        return bool((x == np.float32(source.value)).reshape(len(x), source.steps, -1).all(2).any())
+
+    sources = {source for node in graph.nodes for source in node.masks if source.key in tensors}
+    if sources and not any(map(has_padding, sources)):
+        yield Weakness(
+            "faults in masking",
+            "No step of the input is padding, so a port without masks passes. Give a batch with "
+            "padded rows (--data).",
+        )
+
+
+def _unused_clipping(golden: Trace, iterations: range) -> Iterator[Weakness]:
+    spec = golden.graph.model.optimizer
+
+    def clips(iteration: int) -> bool:
+        frame, slots = golden.frame(iteration), golden.graph.slots
+        gradients = [frame[key] for key in frame if slots[key].kind == "gradient"]
+        sizes = [np.abs(g).max() if spec.clipvalue else np.linalg.norm(g) for g in gradients]
+        return (
+            not sizes or float(math.hypot(*sizes) if spec.global_clipnorm else max(sizes)) > limit
+        )
+
+    limit = spec.clipnorm or spec.global_clipnorm or spec.clipvalue
+    if limit and not any(map(clips, iterations)):
+        yield Weakness(
+            "faults in clipping",
+            f"No gradient reaches the limit of {limit:g}, so a port that never clips passes. "
+            "Record with a lower limit.",
         )
 
 

@@ -43,7 +43,7 @@ class Optimizer:
             bug = self.bug.at(slot.layer).id
             if bug == "weight-not-updated" and "bias" in slot.tensor:
                 continue
-            g = g + self.graph.trained[key].decay(slot.tensor) * w
+            g = g + self.graph.trained[key].decay * w
             if bug == "adamw-decay-not-decoupled":
                 g = g + decay * w
             else:

@@ -159,7 +159,8 @@ class Trainer:
     def _penalize(self, node: Any, bug: Bug) -> None:
         penalty = 0.0
         for name in node.gradients:
-            key, (l1, l2) = node.weights[name], node.spec.penalty(name)
+            key = node.weights[name]
+            l1, l2 = self.graph.trained[key].penalty
             w = self.weights[key]
             penalty += l1 * w.abs().sum() + l2 * w.square().sum()
             slope = l2 if bug.id == "l2-gradient-halved" else 2 * l2

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from nntr.faults.forms.cell import AnyCell, CellFault, Differentiate, Retreat, summed
 from nntr.faults.forms.layer import Tampering
@@ -22,13 +23,23 @@ class CarryScaled(CellFault):
     """Multiplies what is carried to the step before by `amount`."""
 
     carried: tuple[int, ...]  # 0 for dh, and 1 for dc
+    to_initial_state: bool = False  # is what the first step carries scaled too?
+
+    @classmethod
+    def with_each_end(cls, site: Site, variants: list[Self]) -> list[Self]:
+        if site.steps == 1:
+            return []
+        ends = (False, True) if site.node.inputs[1:] else (False,)
+        return [replace(fault, to_initial_state=end) for fault in variants for end in ends]
+
+    def scaled(self, carry: State) -> State:
+        return [d * self.amount if n in self.carried else d for n, d in enumerate(carry)]
 
     def retreat(
         self, cell: AnyCell, correct: Retreat, t: int, dy: Array, carry: State, local: Any
     ) -> State:
-        if t < cell.steps - 1:
-            carry = [d * self.amount if n in self.carried else d for n, d in enumerate(carry)]
-        return correct(t, dy, carry, local)
+        d_old = correct(t, dy, carry, local)
+        return self.scaled(d_old) if t or self.to_initial_state else d_old
 
 
 class HiddenCarryDropped(CarryScaled):
@@ -43,10 +54,8 @@ class HiddenCarryDropped(CarryScaled):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        if site.steps > 1:
-            yield cls(carried=(0,))
-            if site.cell == "lstm":
-                yield cls(detail="nor is the cell state's", carried=(0, 1))
+        both = cls(detail="nor is the cell state's", carried=(0, 1))
+        return cls.with_each_end(site, [cls(carried=(0,))] + [both] * (site.cell == "lstm"))
 
 
 class CellCarryDropped(CarryScaled):
@@ -62,8 +71,7 @@ class CellCarryDropped(CarryScaled):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        if site.steps > 1:
-            yield cls(carried=(1,))
+        return cls.with_each_end(site, [cls(carried=(1,))])
 
 
 class CarryFactor(CarryScaled):
@@ -78,10 +86,9 @@ class CarryFactor(CarryScaled):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        if site.steps > 1:
-            yield cls(detail="dh, by {}", carried=(0,), amount=0.75, fitted_from=1)
-            if site.cell == "lstm":
-                yield cls(detail="dh and dc, by {}", carried=(0, 1), amount=0.75, fitted_from=1)
+        dh = cls(detail="dh, by {}", carried=(0,), amount=0.75, fitted_from=1)
+        both = replace(dh, detail="dh and dc, by {}", carried=(0, 1))
+        return cls.with_each_end(site, [dh] + [both] * (site.cell == "lstm"))
 
 
 def _windows(site: Site) -> list[int]:

@@ -43,7 +43,7 @@ def _scaled(path: Path, factor: float) -> Path:
 class GRUCandidateElementwise(CellFault):
     """The candidate's derivative is multiplied elementwise by weight_hh, not by its transpose.
 
-    Fix: Use the matrix product dag Rgᵀ.
+    Fix: Use the matrix product dag Rgᵀ, not the diagonal of Rg alone.
     Needs: a GRU with two units and two steps.
     """
 

@@ -170,7 +170,12 @@ class WeightNotUpdated(StepScaled):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        return (cls(detail=label, keys=keys) for label, keys in _weight_sets(site).items())
+        sets = {tuple(keys): label for label, keys in _weight_sets(site).items()}
+        for node in site.graph.nodes:
+            for label, names in Site(site.graph, node).groups(node.gradients).items():
+                keys = tuple(node.weights[name] for name in names)
+                sets.setdefault(keys, f"{label} of {node.name}")
+        return (cls(detail=label, keys=list(keys)) for keys, label in sets.items())
 
 
 class UpdateScaled(StepScaled):
@@ -224,6 +229,9 @@ class ConstantWrong(Misreading):
         for key in ("beta1", "beta2", "rho", "momentum"):
             if value := getattr(spec, key, 0):
                 yield cls.fitted(spec, key, 1 - 2 * (1 - value) / 3)
+        if isinstance(spec, RMSpropSpec):  # the fit overshoots a rho this close to 1
+            for rho in {0.99, 0.999} - {spec.rho}:
+                yield cls(detail=f"rho is {rho}", read_as=replace(spec, rho=rho))
         if isinstance(spec, AdamSpec | RMSpropSpec) and spec.epsilon:
             for other in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
                 if not math.isclose(other, spec.epsilon):

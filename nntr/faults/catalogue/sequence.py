@@ -10,7 +10,7 @@ from nntr.faults.forms.cell import summed
 from nntr.faults.forms.layer import Misreading, Tampering
 from nntr.faults.forms.sequence import RunSweep, SequenceFault
 from nntr.faults.site import Site
-from nntr.layers.base import AnyLayer, Forward, Weights
+from nntr.layers.base import AnyLayer, Derivatives, Forward, Weights
 from nntr.layers.cells.base import CellDerivatives, CellWeights
 from nntr.layers.recurrent import Sweep
 from nntr.layers.scan import Blend, State
@@ -180,17 +180,23 @@ class InitialStateIgnored(Tampering):
 
     id = "initial-state-ignored"
     kept_states: list[str]  # of a stateful layer
+    differentiated: bool = False  # as by autograd, so that the states get no derivative
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
         if isinstance(site.spec, RecurrentSpec) and (site.node.inputs[1:] or site.named("state")):
             yield cls(kept_states=site.named("state"))
+            if site.node.inputs[1:]:
+                yield cls(kept_states=[], differentiated=True)
 
     def inputs(self, inputs: list[Array]) -> list[Array]:
         return [inputs[0], *(0 * state for state in inputs[1:])]
 
     def weights(self, weights: Weights) -> Weights:
         return weights | {name: 0 * weights[name] for name in self.kept_states}
+
+    def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
+        return self.inputs(dxs) if self.differentiated else dxs, gradients
 
 
 class MaskIgnored(Tampering):

@@ -3,13 +3,12 @@
 import math
 
 from nntr.faults.base import CATALOGUE
-from nntr.parity.results import Result
 from nntr.parity.verdict import Verdict
 
 MOST_UNEXPLAINED = 0.005  # of a tensor's largest value; about what float16 loses over a model
 MOST_APPROXIMATED = 0.1  # the same, where an approximation is known to be the cause
 LEAST_SPREAD = 0.25  # of a tensor's values: rounding touches nearly all of them
-NEAR = 4  # times the allowance: an error this small may poke through in just a few places
+LEAST_VALUES = 20  # in fewer, a small bug looks just like rounding
 
 
 def tolerance_to_pass(verdict: Verdict) -> float | None:
@@ -22,16 +21,19 @@ def tolerance_to_pass(verdict: Verdict) -> float | None:
         explained = not any(finding.unexplained for finding in result.findings)
         meant = explained and all(CATALOGUE[cause].may_be_meant for cause in result.causes)
         return _round_up(needed) if meant and needed <= MOST_APPROXIMATED else None
-    return _round_up(needed) if needed <= MOST_UNEXPLAINED and _is_everywhere(result) else None
+    return _round_up(needed) if needed <= MOST_UNEXPLAINED and _is_everywhere(verdict) else None
 
 
-def _is_everywhere(result: Result) -> bool:
-    """Coarse arithmetic shows in the first phase that is given, and all over its first tensor."""
-    first = result.first
+def _is_everywhere(verdict: Verdict) -> bool:
+    """Coarse arithmetic shows in the very first forward pass, and all over its tensor."""
+    first = verdict.result.first
     assert first
-    spread = first.wrong >= LEAST_SPREAD * first.size
-    barely = abs(first.got - first.expected) <= NEAR * first.allowed
-    return barely or (spread and first.phase == result.phases[0])
+    if first.address.partition("/")[2] in verdict.evidence.graph.probabilities:
+        nearest_end = min(first.expected, 1 - first.expected)
+        if abs(first.got - first.expected) > MOST_APPROXIMATED * nearest_end:
+            return False
+    spread = first.size >= LEAST_VALUES and first.wrong >= LEAST_SPREAD * first.size
+    return spread and first.phase == "forward" and first.iteration == 0
 
 
 def _round_up(tolerance: float) -> float:

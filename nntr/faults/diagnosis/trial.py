@@ -54,8 +54,8 @@ class Trial:
         allowances = []
         for key in keys:
             allowance = self.policy.for_fault(key, got[key], measured[key].allowed)
-            if logarithms := measured[key].logarithms:
-                own = FAULT_MARGIN * logarithms.allowed_errors(got[key])
+            if own_scale := measured[key].own_scale:
+                own = FAULT_MARGIN * own_scale.allowed_errors(got[key])
                 allowance = np.minimum(allowance, own)
             allowances.append(allowance)
         values = np.concatenate([got[key] for key in keys], axis=None)
