@@ -13,10 +13,10 @@ from nntr.command import FILE, force_option, run
 from nntr.errors import InputError, located, require, unknown
 from nntr.trace.base import Array
 from nntr.users_code import import_name, users_code
-from recorder.batches import read_batch
 from recorder.files.saved import MALFORMED, Saved, open_saved
-from recorder.ownership import golden_paths
 from recorder.quiet import quietly
+from recorder.run.batches import read_batch
+from recorder.run.ownership import golden_paths
 
 POSITIVE = click.IntRange(min=1)
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
@@ -66,7 +66,7 @@ def nntr_record(
     arrays = read_batch(data, sizes["batch"]) if data else {}
     losses = [name.strip() for name in loss.split(",")] if loss else None
     with quietly():
-        from recorder.recording import record
+        from recorder.run.recording import record
 
         with located(model):
             keywords = _model_keywords(

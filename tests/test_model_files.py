@@ -13,14 +13,14 @@ from msgspec.structs import replace
 import nntr
 from recorder import record
 from recorder.calls import flatten
-from recorder.capture import Capture
 from recorder.cases import CASES
 from recorder.cases.base import case_keywords
 from recorder.files.loading import record_keywords
 from recorder.files.saved import Version, open_saved
 from recorder.files.versions import DIALECT, modernize
 from recorder.framework import keras
-from recorder.preparation import RecordOptions, Setup
+from recorder.run.capture import Capture
+from recorder.run.preparation import RecordOptions, Setup
 from recorder.translate.context import Dialect
 from tests.support import BIN, assert_refused, keras_model, run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recorder.framework import keras
-from recorder.recording import Recording, record
+from recorder.run.recording import Recording, record
 
 Keywords = dict[str, Any]  # of record()
 CASES: dict[str, Callable[[], Keywords]] = {}  # by path under goldens/, without the suffix

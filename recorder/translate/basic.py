@@ -10,10 +10,10 @@ from nntr.spec import basic
 from nntr.spec.base import LayerSpec
 from recorder import oracles
 from recorder.framework import keras
-from recorder.plan import SEQUENCE, KerasWeight, Run, Value, natural
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import KerasLayer, activation_keys, layer_keys
+from recorder.translate.plan import SEQUENCE, KerasWeight, Run, Value, natural
 
 _RANDOM_LAYERS = (
     "Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout",

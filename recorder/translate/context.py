@@ -10,8 +10,8 @@ from nntr.spec.base import Shape
 from recorder.calls import Call, FlatModel
 from recorder.framework import keras
 from recorder.masks import Padding
-from recorder.plan import Plan, Value
 from recorder.translate.options import KerasLayer, copy
+from recorder.translate.plan import Plan, Value
 
 
 class Dialect(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from nntr.errors import InputError, require, unknown
 from nntr.spec import losses
 from recorder.framework import keras, tf
-from recorder.plan import Value
 from recorder.translate.context import Context
+from recorder.translate.plan import Value
 
 _stock = keras.losses
 # Name -> (Keras's class, the INI's loss on logits, the INI's loss on the output as it is)

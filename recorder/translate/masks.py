@@ -3,9 +3,9 @@
 from nntr.errors import require
 from recorder.framework import keras
 from recorder.masks import NOT_PADDING, Padding, SameMask
-from recorder.plan import Value
 from recorder.translate.context import Context, translates
 from recorder.translate.options import KerasLayer
+from recorder.translate.plan import Value
 
 Mask = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from nntr.spec import model
 from nntr.spec.basic import EmbeddingSpec
 from recorder import oracles
 from recorder.framework import keras
-from recorder.plan import Plan
+from recorder.translate.plan import Plan
 
 STARTS_AFRESH = "The optimizer starts afresh: a trace holds no optimizer state."
 _stock = keras.optimizers

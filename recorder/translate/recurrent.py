@@ -9,7 +9,6 @@ from nntr.spec.registry import LAYER_SPECS
 from recorder import oracles
 from recorder.framework import keras
 from recorder.oracles.dropout import MaskBesideInput
-from recorder.plan import SEQUENCE, KerasWeight, Value, natural
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import (
@@ -18,6 +17,7 @@ from recorder.translate.options import (
     activation_keys,
     layer_keys,
 )
+from recorder.translate.plan import SEQUENCE, KerasWeight, Value, natural
 
 LONGEST_UNROLLED = 6  # past this many steps, tracing a loop is quicker than tracing every step
 _STOCK_CELLS = {

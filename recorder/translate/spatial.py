@@ -4,11 +4,11 @@ from typing import Any
 
 from nntr.errors import require
 from nntr.spec import spatial
-from recorder.plan import SEQUENCE, Axes, KerasWeight, Value
 from recorder.translate import masks
 from recorder.translate.basic import activate, calling
 from recorder.translate.context import Context, translates
 from recorder.translate.options import KerasLayer, layer_keys
+from recorder.translate.plan import SEQUENCE, Axes, KerasWeight, Value
 
 _AXES: dict[tuple[int, str], Axes] = {
     (3, "channels_last"): (2, None, 1),

@@ -15,8 +15,8 @@ from nntr.spec.basic import EmbeddingSpec
 from nntr.spec.recurrent import SRUSpec
 from nntr.spec.spatial import Pooling2DSpec
 from nntr.trace.base import Array
-from recorder.plan import Plan
 from recorder.translate.losses import Choice
+from recorder.translate.plan import Plan
 
 Random = np.random.Generator
 SRU_DROPOUT = 0.25

@@ -16,12 +16,11 @@ from nntr.spec.ini_reader import parse_ini
 from nntr.spec.ini_writer import format_ini
 from nntr.spec.model import Model, Settings
 from nntr.trace.base import Array
-from recorder import data
-from recorder.batches import read_batch
 from recorder.calls import FlatModel
 from recorder.framework import keras
-from recorder.plan import Value
-from recorder.shapes import input_shapes
+from recorder.run import data
+from recorder.run.batches import read_batch
+from recorder.run.shapes import input_shapes
 from recorder.translate.context import Context, Dialect, keras_errors
 from recorder.translate.losses import Choice, add_loss, choose, per_output
 from recorder.translate.model import (
@@ -31,6 +30,7 @@ from recorder.translate.model import (
     translate_layers,
 )
 from recorder.translate.optimizers import STARTS_AFRESH, note_sparse_gradients, translate_optimizer
+from recorder.translate.plan import Value
 
 DEFAULT_RATE = 0.01
 

@@ -2,8 +2,8 @@
 
 from nntr.trace.base import Array
 from nntr.trace.weakness import saturation
-from recorder.capture import Capture
-from recorder.preparation import Setup
+from recorder.run.capture import Capture
+from recorder.run.preparation import Setup
 
 SCALES = (0.3, 0.1, 0.03, 0.01, 0.001, 3, 10, 100)  # tried in turn, after 1
 

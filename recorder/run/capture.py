@@ -10,8 +10,8 @@ import numpy as np
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
 from recorder.framework import keras, tf
-from recorder.plan import KerasWeight, Plan, Step, Tensor
 from recorder.translate.context import keras_errors
+from recorder.translate.plan import KerasWeight, Plan, Step, Tensor
 
 
 class Capture:

@@ -18,11 +18,11 @@ from nntr.trace.base import Array, Frame
 from nntr.trace.info import InfoTrace, write_info
 from nntr.trace.weakness import weaknesses
 from recorder.calls import flatten
-from recorder.capture import Capture
 from recorder.framework import keras, tf
-from recorder.ownership import SIGNATURE, golden_paths
-from recorder.preparation import RecordOptions, Setup
-from recorder.scaling import avoid_saturation
+from recorder.run.capture import Capture
+from recorder.run.ownership import SIGNATURE, golden_paths
+from recorder.run.preparation import RecordOptions, Setup
+from recorder.run.scaling import avoid_saturation
 from recorder.translate.model import with_model_loss
 
 MOST_GROWTH = 10  # of the loss, before the run counts as diverging
