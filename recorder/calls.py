@@ -6,10 +6,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from nntr.errors import InputError, require
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 from recorder.masks import read_mask
 
-KerasLayer = Any
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
 
 

@@ -1,6 +1,7 @@
 """TensorFlow and Keras, or one line on how to get them."""
 
 import os
+from typing import Any
 
 from nntr.errors import InputError, require
 
@@ -19,4 +20,8 @@ require(
     "set KERAS_BACKEND=tensorflow",
 )
 
-__all__ = ["keras", "tf"]
+# Neither framework has type annotations, so these say only what a value is meant to be.
+KerasLayer = Any
+Tensor = Any
+
+__all__ = ["KerasLayer", "Tensor", "keras", "tf"]

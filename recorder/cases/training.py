@@ -50,7 +50,7 @@ def _decaying(staircase: bool) -> Any:
 _NNTRAINER_DECAY = {"weight_decay": 0.05, "bias_decay": 0.1}
 _NNTRAINER_L2NORM = {"weight_regularizer": "l2norm", "weight_regularizer_constant": 0.05}
 # Epsilons are large enough for their placement to show.
-_OPTIMIZERS: dict[str, Callable[[], Any]] = {
+_OPTIMIZER_CASES: dict[str, Callable[[], Any]] = {
     "momentum": lambda: optimizers.SGD(0.1, 0.9),
     "nesterov": lambda: optimizers.SGD(0.1, 0.9, nesterov=True),
     "adam": lambda: optimizers.Adam(0.01),
@@ -73,9 +73,9 @@ _OPTIMIZERS: dict[str, Callable[[], Any]] = {
     "weight_decay": lambda: oracles.NntrainerSGD(0.1, _NNTRAINER_DECAY),
     "l2norm": lambda: oracles.NntrainerSGD(0.1, _NNTRAINER_L2NORM),
 }
-for _name, _optimizer in _OPTIMIZERS.items():
+for _name, _optimizer in _OPTIMIZER_CASES.items():
     case(f"revealing/optimizer_{_name}", _trained_by, _optimizer)
-case("revealing/optimizer_clipnorm_two_biases", _trained_by, _OPTIMIZERS["clipnorm"], True)
+case("revealing/optimizer_clipnorm_two_biases", _trained_by, _OPTIMIZER_CASES["clipnorm"], True)
 
 
 @revealing

@@ -8,7 +8,7 @@ import numpy as np
 from recorder.cases.base import Keywords, case, layers
 from recorder.framework import keras
 
-_CELLS: dict[str, Callable[..., Any]] = {
+_LAYER_MAKERS: dict[str, Callable[..., Any]] = {
     "rnn": layers.SimpleRNN,
     "lstm": layers.LSTM,
     "gru": lambda units, **options: layers.GRU(units, reset_after=False, **options),
@@ -21,8 +21,10 @@ def _recurrent(
 ) -> Keywords:
     """One layer returns its sequence if there is one; of two, the second returns its last step."""
     name = kind.partition("_")[0]
-    stack = [_CELLS[kind](units, return_sequences=shape[1] > 1, name=name + "1" * (depth - 1))]
-    stack += [_CELLS[kind](units, name=f"{name}2")] * (depth - 1)
+    stack = [
+        _LAYER_MAKERS[kind](units, return_sequences=shape[1] > 1, name=name + "1" * (depth - 1))
+    ]
+    stack += [_LAYER_MAKERS[kind](units, name=f"{name}2")] * (depth - 1)
     model = [keras.Input(batch_shape=shape, name="input"), *stack, layers.Dense(1, name="head")]
     return {"model": model, "iteration": iteration}
 
@@ -47,7 +49,7 @@ def _recurrent_cases(kind: str) -> None:
             case(f"upstream/{stem}_with_batch_n", _recurrent, kind, (2, 2, 1), 2, depth, 2)
 
 
-for _kind in _CELLS:
+for _kind in _LAYER_MAKERS:
     _recurrent_cases(_kind)
 
 

@@ -17,12 +17,12 @@ from recorder.files.description import (
     unknown_keys,
 )
 from recorder.files.nodes import (
-    Reference,
     SavedCall,
+    SavedTensor,
     layer_call,
     parsed,
-    references,
     saved_call,
+    saved_tensors,
 )
 from recorder.files.objects import Factory
 from recorder.files.operations import Operation, operation_name
@@ -92,7 +92,7 @@ class Part:
         entries = {entry_name(each) or str(n): each for n, each in enumerate(listed)}
         require(listed and len(entries) == len(listed), "a model without distinctly named layers")
         inputs, outputs = parsed(config.get("input_layers")), parsed(config.get("output_layers"))
-        self.inputs, self.outputs = list(references(inputs)), list(references(outputs))
+        self.inputs, self.outputs = list(saved_tensors(inputs)), list(saved_tensors(outputs))
         self.input_names, self.output_names = _names(inputs), _names(outputs)
         if self.kind != "Sequential":
             entries = _connected(entries, self.inputs + self.outputs, factory)
@@ -104,7 +104,7 @@ class Part:
         first = next(iter(self.parts.values()))
         self.shape = first.shape or plain(config.get("build_input_shape")) or plain(built)
 
-    def _counted_as_in_calls(self, y: Reference) -> Reference:
+    def _counted_as_in_calls(self, y: SavedTensor) -> SavedTensor:
         """Keras 3 counts a functional model's calls from 1 among the outputs, elsewhere from 0."""
         return y._replace(call=y.call - 1) if self.parts[y.layer].kind == "Functional" else y
 
@@ -116,11 +116,13 @@ def entry_name(entry: Entry) -> str:
 
 def _names(tensors: Any) -> list[str]:
     """What losses and data call a model's inputs or outputs: their keys, or else their layers."""
-    return sorted(tensors) if isinstance(tensors, dict) else [x.layer for x in references(tensors)]
+    return (
+        sorted(tensors) if isinstance(tensors, dict) else [x.layer for x in saved_tensors(tensors)]
+    )
 
 
 def _connected(
-    entries: dict[str, Entry], ends: list[Reference], factory: Factory
+    entries: dict[str, Entry], ends: list[SavedTensor], factory: Factory
 ) -> dict[str, Entry]:
     """The entries that the outputs need. Of the others, only a metric's operations are harmless."""
     used = _upstream(entries, [end.layer for end in ends])

@@ -5,7 +5,7 @@ from typing import Any
 
 from nntr.errors import InputError, located, require
 from recorder.files.architecture import Part
-from recorder.files.nodes import Reference, SavedCall, layer_call
+from recorder.files.nodes import SavedCall, SavedTensor, layer_call
 from recorder.framework import keras
 from recorder.masks import SameMask
 from recorder.translate.context import keras_errors
@@ -79,7 +79,7 @@ class Assembly:
         made: dict[tuple[str, int], Tensors],
         training: bool | None,
     ) -> Tensors:
-        def tensor(x: Reference) -> Any:
+        def tensor(x: SavedTensor) -> Any:
             return made[x[:2]][x.output]
 
         if part.operation:

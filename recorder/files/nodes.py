@@ -8,7 +8,7 @@ from recorder.calls import TENSOR_KEYWORDS
 from recorder.files.description import plain, unknown_keys
 
 
-class Reference(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor: one output of one call of a layer."""
 
     layer: str
@@ -17,21 +17,21 @@ class Reference(NamedTuple):
 
 
 class SavedCall(NamedTuple):
-    """Each tensor among the arguments is a Reference. All else is as it was saved."""
+    """Each tensor among the arguments is a SavedTensor. All else is as it was saved."""
 
     arguments: list[Any]
     keywords: dict[str, Any]
 
-    def tensors(self) -> Iterator[Reference]:
-        return references([self.arguments, self.keywords])
+    def tensors(self) -> Iterator[SavedTensor]:
+        return saved_tensors([self.arguments, self.keywords])
 
 
 class LayerCall(NamedTuple):
     """The arguments that a layer or a nested model may have."""
 
-    inputs: list[Reference]  # x, then any states
+    inputs: list[SavedTensor]  # x, then any states
     names: list[str]  # of the inputs, if they came as a dict
-    masks: list[Reference | None]  # one for each of the first inputs
+    masks: list[SavedTensor | None]  # one for each of the first inputs
     training: bool | None
 
 
@@ -62,12 +62,12 @@ def _repeated_keywords(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def parsed(value: Any) -> Any:
-    """A piece of JSON, with a Reference for each tensor that it names."""
+    """A piece of JSON, with a SavedTensor for each tensor that it names."""
     value = plain(value)
     if _is_keras2_tensor(value):
-        return value[2] if value[0] == "_CONSTANT_VALUE" else Reference(*value[:3])
+        return value[2] if value[0] == "_CONSTANT_VALUE" else SavedTensor(*value[:3])
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
-        return Reference(*plain(value["config"]["keras_history"]))
+        return SavedTensor(*plain(value["config"]["keras_history"]))
     if isinstance(value, dict) and "class_name" not in value:
         return _parsed_values(value)
     return [parsed(item) for item in value] if isinstance(value, list) else value
@@ -88,8 +88,8 @@ def flattened(value: Any) -> Iterator[Any]:
         yield value
 
 
-def references(value: Any) -> Iterator[Reference]:
-    return (item for item in flattened(value) if isinstance(item, Reference))
+def saved_tensors(value: Any) -> Iterator[SavedTensor]:
+    return (item for item in flattened(value) if isinstance(item, SavedTensor))
 
 
 def layer_call(call: SavedCall) -> LayerCall:
@@ -99,9 +99,9 @@ def layer_call(call: SavedCall) -> LayerCall:
     named = [keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords]
     given = [argument for argument in call.arguments + named if argument is not None]
     inputs = list(flattened(given))
-    require(all(isinstance(x, Reference) for x in inputs), "a call on a constant")
+    require(all(isinstance(x, SavedTensor) for x in inputs), "a call on a constant")
     masks = list(flattened(keywords.pop("mask", None)))
-    require(all(isinstance(mask, Reference | None) for mask in masks), "a constant mask")
+    require(all(isinstance(mask, SavedTensor | None) for mask in masks), "a constant mask")
     require(not any(masks[len(inputs) :]), "more masks than inputs")
     training = keywords.pop("training", None)
     require(training in (None, False, True), "a tensor as the argument training")

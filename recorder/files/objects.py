@@ -23,12 +23,17 @@ from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Config,
 from recorder.framework import keras
 from recorder.translate.context import TRANSLATIONS, keras_errors
 from recorder.translate.model import problems
-from recorder.translate.options import ACTIVATION_OPTIONS, ACTIVATIONS, NESTED, nested
+from recorder.translate.options import ACTIVATION_OPTIONS, INI_ACTIVATIONS, NESTED, nested
 
-_LAYERS = {kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")}
+_STOCK_CLASSES = {
+    kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")
+}
 # Keras's own names only. In a file, any other name is a function of the user's.
-_ACTIVATIONS = {f.__name__: f for f in ACTIVATIONS if f.__module__.startswith("keras.")}
-_ACTIVATIONS |= {"swish": keras.activations.silu, OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2}
+_SAVED_ACTIVATIONS = {f.__name__: f for f in INI_ACTIVATIONS if f.__module__.startswith("keras.")}
+_SAVED_ACTIVATIONS |= {
+    "swish": keras.activations.silu,
+    OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2,
+}
 _PENALTIES = {"L1": ("l1",), "L2": ("l2",), "L1L2": ("l1", "l2")}
 _OLD_NORMALIZATION = {"fused_axes", "sample_variance"}  # options that versions.py adds
 
@@ -82,12 +87,12 @@ class Factory:
 
     def _construct(self, entry: Entry) -> Any:
         name = class_name(entry)
-        require(name in _LAYERS, name)
+        require(name in _STOCK_CLASSES, name)
         options = self.options(entry)
         unknown = self.dtype_problems(options.pop("dtype", None))
         if unknown:
             options.pop("quantization_config", None)  # which would only say it again
-        kind: Any = _LAYERS[name]
+        kind: Any = _STOCK_CLASSES[name]
         accepted = {*inspect.signature(kind.__init__).parameters, "name"} - {"self", "kwargs"}
         if name == "BatchNormalization" and options.keys() & _OLD_NORMALIZATION:
             kind = oracles.Keras2BatchNormalization
@@ -134,10 +139,10 @@ class Factory:
         if option in NESTED or (option in ACTIVATION_OPTIONS and rectifier):
             return self._construct(value)
         if option in ACTIVATION_OPTIONS:
-            require(isinstance(value, str) and value in _ACTIVATIONS, refusal)
+            require(isinstance(value, str) and value in _SAVED_ACTIVATIONS, refusal)
             known = self.version.number >= ACTIVATIONS_SINCE.get(value, ())
             require(known, f"{refusal}, a function that this version of Keras did not have")
-            return _ACTIVATIONS[value]
+            return _SAVED_ACTIVATIONS[value]
         if option.endswith("_regularizer"):
             require(isinstance(value, dict) and class_name(value) in _PENALTIES, refusal)
             for key in unknown_keys(value["config"], _PENALTIES[class_name(value)]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nntr.errors import require
 from recorder.files.description import Entry, plain
-from recorder.files.nodes import Reference, SavedCall, flattened
+from recorder.files.nodes import SavedCall, SavedTensor, flattened
 from recorder.framework import keras
 
 ops = keras.ops
@@ -55,17 +55,17 @@ class Operation:
         if name not in ("Cast", "ConvertToTensor", "ZerosLike", "OnesLike"):
             self.options.pop("dtype", None)  # a dtype policy, which only layers obey
 
-    def apply(self, call: SavedCall, tensor: Callable[[Reference], Any]) -> list[Any]:
-        """`tensor` looks a reference up."""
+    def apply(self, call: SavedCall, tensor: Callable[[SavedTensor], Any]) -> list[Any]:
+        """`tensor` looks a SavedTensor up."""
 
         def resolved(value: Any) -> Any:
             if isinstance(value, list):
                 return [resolved(item) for item in value]
-            return tensor(value) if isinstance(value, Reference) else value
+            return tensor(value) if isinstance(value, SavedTensor) else value
 
         keywords = self.options | {k: v for k, v in call.keywords.items() if k != "name"}
         values = flattened([call.arguments, keywords])
-        simple = all(isinstance(value, Reference | int | float | str | None) for value in values)
+        simple = all(isinstance(value, SavedTensor | int | float | str | None) for value in values)
         require(simple and any(call.tensors()), "a call on a constant is not implemented")
         keywords = {key: resolved(value) for key, value in keywords.items()}
         return [self.function(*resolved(call.arguments), **keywords)]

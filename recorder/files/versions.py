@@ -15,7 +15,7 @@ OLD_HARD_SIGMOID = "hard_sigmoid of Keras 2"  # no function of the user's can ha
 ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
     "swish": (2, 3), "silu": (2, 4), "gelu": (2, 4), "leaky_relu": (2, 4), "mish": (2, 13),
 }  # fmt: skip
-_OPTIMIZERS = ("SGD", "Adam", "RMSprop")
+_EARLY_OPTIMIZERS = ("SGD", "Adam", "RMSprop")  # AdamW came after the options that changed
 
 
 class Difference(NamedTuple):
@@ -121,8 +121,10 @@ DIFFERENCES = (
         (2, 4), _NORMALIZATION, _with(sample_variance=True), standalone_only=True, since=(2, 1, 4)
     ),
     Difference((3, 0), ("Conv1D", "Conv2D"), _without("rank")),
-    Difference((3, 0), _OPTIMIZERS, _renamed("lr", "learning_rate")),
-    Difference((3, 0), (*_OPTIMIZERS, "AdamW"), _without("jit_compile", "is_legacy_optimizer")),
+    Difference((3, 0), _EARLY_OPTIMIZERS, _renamed("lr", "learning_rate")),
+    Difference(
+        (3, 0), (*_EARLY_OPTIMIZERS, "AdamW"), _without("jit_compile", "is_legacy_optimizer")
+    ),
     Difference(
         (3, 0),
         ("RMSprop",),
@@ -131,14 +133,14 @@ DIFFERENCES = (
     ),
     Difference(
         (3, 0),
-        _OPTIMIZERS,
+        _EARLY_OPTIMIZERS,
         _time_decay,
         "The optimizer's `decay` divides the rate by 1 + decay·step.",
     ),
-    Difference((3, 0), _OPTIMIZERS, _without("decay")),
+    Difference((3, 0), _EARLY_OPTIMIZERS, _without("decay")),
     Difference(
         (2, 4),
-        _OPTIMIZERS,
+        _EARLY_OPTIMIZERS,
         _renamed("clipnorm", "global_clipnorm"),
         "clipnorm takes one norm over all gradients, as before Keras 2.4.",
         standalone_only=True,

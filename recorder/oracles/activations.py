@@ -1,7 +1,7 @@
 """Activations that Keras 3 has no name for."""
 
-from recorder.framework import keras, tf
-from recorder.oracles.base import Tensor, registered
+from recorder.framework import Tensor, keras, tf
+from recorder.oracles.base import registered
 
 
 @registered

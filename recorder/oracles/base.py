@@ -4,7 +4,6 @@ from typing import Any
 
 from recorder.framework import keras
 
-Tensor = Any
 # Bidirectional copies its layer through Keras's serialization, which must know our classes.
 registered = keras.saving.register_keras_serializable(package="nntr")
 

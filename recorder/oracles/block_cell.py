@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from recorder.framework import tf
-from recorder.oracles.base import Oracle, Tensor, registered
+from recorder.framework import Tensor, tf
+from recorder.oracles.base import Oracle, registered
 
 
 @tf.custom_gradient

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from recorder.framework import keras, tf
-from recorder.oracles.base import Oracle, Tensor, registered
+from recorder.framework import Tensor, keras, tf
+from recorder.oracles.base import Oracle, registered
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 

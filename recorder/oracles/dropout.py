@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from recorder.framework import keras, tf
-from recorder.oracles.base import Oracle, Tensor, registered
+from recorder.framework import Tensor, keras, tf
+from recorder.oracles.base import Oracle, registered
 
-Step = tuple[Tensor, list[Tensor]]
+OutputAndStates = tuple[Tensor, list[Tensor]]
 
 
-def _dropped(cell: Any, x: Tensor, states: list[Tensor], keep: Tensor, rate: float) -> Step:
+def _dropped(
+    cell: Any, x: Tensor, states: list[Tensor], keep: Tensor, rate: float
+) -> OutputAndStates:
     h, new = cell(x, states)
     h = h * keep / (1 - rate)
     return h, [h, *keras.tree.flatten(new)[1:]]
@@ -25,7 +27,7 @@ class DropoutCell(Oracle):
         self.cell.build(input_shape)
         self.masks = [self.stored_mask("mask", self.steps, input_shape[0], self.cell.units)]
 
-    def call(self, inputs: Tensor, states: list[Tensor], timestep: int = 0) -> Step:
+    def call(self, inputs: Tensor, states: list[Tensor], timestep: int = 0) -> OutputAndStates:
         return _dropped(self.cell, inputs, states, self.masks[0][timestep], self.rate)
 
 
@@ -41,7 +43,7 @@ class ZoneoutCell(Oracle):
         shape = (self.steps, input_shape[0], self.cell.units)
         self.masks = [self.stored_mask(f"{state}_mask", *shape) for state in "hc"]
 
-    def call(self, inputs: Tensor, states: list[Tensor], timestep: int = 0) -> Step:
+    def call(self, inputs: Tensor, states: list[Tensor], timestep: int = 0) -> OutputAndStates:
         _, new = self.cell(inputs, states)
         h, c = (
             tf.where(mask[timestep] > 0, fresh, old)
@@ -61,7 +63,7 @@ class MaskBesideInput(Oracle):
     def build(self, input_shape: Any) -> None:
         self.cell.build(input_shape)
 
-    def call(self, inputs: Tensor, states: list[Tensor]) -> Step:
+    def call(self, inputs: Tensor, states: list[Tensor]) -> OutputAndStates:
         units = self.cell.units
         return _dropped(self.cell, inputs[:, :-units], states, inputs[:, -units:], self.rate)
 

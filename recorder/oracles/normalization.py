@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from recorder.framework import keras, tf
-from recorder.oracles.base import Tensor, registered
+from recorder.framework import Tensor, keras, tf
+from recorder.oracles.base import registered
 
 
 @registered

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from recorder.framework import keras, tf
-from recorder.oracles.base import Tensor
+from recorder.framework import Tensor, keras, tf
 
 
 class TorchAdam(keras.optimizers.Adam):

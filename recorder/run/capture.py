@@ -9,9 +9,9 @@ import numpy as np
 
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
-from recorder.framework import keras, tf
+from recorder.framework import Tensor, keras, tf
 from recorder.translate.context import keras_errors
-from recorder.translate.plan import KerasWeight, Plan, Step, Tensor
+from recorder.translate.plan import KerasWeight, Plan, Step
 
 
 class Capture:
@@ -21,9 +21,9 @@ class Capture:
         self.graph, self.optimizer, self.feeds = graph, optimizer, feeds
         self.steps = [(step, graph.node(name)) for name, step in plan.steps.items()]
         self.weights: dict[str, KerasWeight] = {
-            key: stored
+            key: weight
             for step, node in self.steps
-            for key, stored in zip(node.weights.values(), step.weights, strict=True)
+            for key, weight in zip(node.weights.values(), step.weights, strict=True)
         }
         self.variables = list(
             {id(v): v for v in (self.weights[k].variable for k in graph.trained)}.values()
@@ -45,7 +45,7 @@ class Capture:
 
     def preview(self, inputs: dict[str, Array]) -> Frame:
         """The next iteration on other inputs, with the weights before it. Nothing is learned."""
-        variables = [stored.variable for stored in self.weights.values()] + self.optimizer.variables
+        variables = [weight.variable for weight in self.weights.values()] + self.optimizer.variables
         before = [variable.numpy() for variable in variables]
         frame = self._train(self.feeds | inputs)
         for variable, value in zip(variables, before):
@@ -120,7 +120,7 @@ def _converted(step: Step, node: Node, frame: Frame) -> Frame:
 
 
 def _penalty(step: Step) -> Tensor:
-    variables = {id(stored.variable): stored.variable for stored in step.weights}.values()
+    variables = {id(weight.variable): weight.variable for weight in step.weights}.values()
     return sum(variable.regularizer(variable) for variable in variables if variable.regularizer)
 
 

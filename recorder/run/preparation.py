@@ -183,19 +183,19 @@ class Setup:
 
     def _set_weights(self) -> None:
         kept: set[int] = set()
-        for layer, twin in self.context.twins.values():
+        for layer, replica in self.context.replicas.values():
             if layer.built and self.options.keep_weights:
                 with located(layer.name), keras_errors():
-                    twin.set_weights(layer.get_weights())
+                    replica.set_weights(layer.get_weights())
                 alike = all(
                     w.trainable == layer.trainable
-                    for w, t in zip(layer.weights, twin.weights)
+                    for w, t in zip(layer.weights, replica.weights)
                     if t.trainable
                 )
                 require(
                     alike, f"{layer.name}: freezing only some of its weights is not implemented"
                 )
-                kept.update(map(id, twin.weights))
+                kept.update(map(id, replica.weights))
         for name, step in self.plan.steps.items():
             declared = self.graph.node(name).declared.values()
             for weight, (variable, _) in zip(declared, step.weights):

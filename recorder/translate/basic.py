@@ -9,10 +9,10 @@ from nntr.errors import require
 from nntr.spec import basic
 from nntr.spec.base import LayerSpec
 from recorder import oracles
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
-from recorder.translate.options import KerasLayer, activation_keys, layer_keys
+from recorder.translate.options import activation_keys, layer_keys
 from recorder.translate.plan import SEQUENCE, KerasWeight, Run, Value, natural
 
 _RANDOM_LAYERS = (
@@ -21,8 +21,8 @@ _RANDOM_LAYERS = (
 )  # fmt: skip
 
 
-def calling(twin: KerasLayer, **keywords: Any) -> Run:
-    return lambda inputs, mask: twin(inputs[0], **keywords)
+def calling(replica: KerasLayer, **keywords: Any) -> Run:
+    return lambda inputs, mask: replica(inputs[0], **keywords)
 
 
 def _pointwise(
@@ -45,15 +45,15 @@ def activate(c: Context, name: str, function: Any, x: Value) -> Value:
 @translates("Dense", options="units use_bias")
 def dense(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = c.plan.arranged(inputs[0])
-    twin = c.twin(layer, x.shape, activation=None)
+    replica = c.replica(layer, x.shape, activation=None)
     rows = slice(None) if x.columns is None else x.columns
     weights = [
-        KerasWeight(twin.kernel, lambda kernel: kernel[rows]),
-        *map(KerasWeight, twin.weights[1:]),
+        KerasWeight(replica.kernel, lambda kernel: kernel[rows]),
+        *map(KerasWeight, replica.weights[1:]),
     ]
     keys = layer_keys(layer)
     spec = basic.FullyConnectedSpec(unit=layer.units, disable_bias=not layer.use_bias, **keys)
-    [y] = c.plan.add(spec, calling(twin), [x], [((*x.shape[:-1], layer.units), x.axes)], weights)
+    [y] = c.plan.add(spec, calling(replica), [x], [((*x.shape[:-1], layer.units), x.axes)], weights)
     return [activate(c, f"{layer.name}_activation", layer.activation, y._replace(mask=x.mask))]
 
 
@@ -74,7 +74,7 @@ def softmax(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
 def rectifier(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(getattr(layer, "max_value", None) is None, "max_value is not implemented")
     is_elu = type(layer) is keras.layers.ELU
-    function = keras.activations.elu if is_elu else c.twin(layer, inputs[0].shape)
+    function = keras.activations.elu if is_elu else c.replica(layer, inputs[0].shape)
     return [activate(c, layer.name, function, inputs[0])]
 
 
@@ -104,13 +104,18 @@ def embedding(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
     )
     require(layer.input_dim <= 1 << 24, "float32 cannot hold that many indices")
     x = c.plan.arranged(inputs[0])
-    twin, keys = c.twin(layer, x.shape), layer_keys(layer)
+    replica, keys = c.replica(layer, x.shape), layer_keys(layer)
     spec = basic.EmbeddingSpec(
         in_dim=layer.input_dim, out_dim=layer.output_dim, mask_zero=layer.mask_zero, **keys
     )
     output = ((*x.shape, layer.output_dim), SEQUENCE)
     [y] = c.plan.add(
-        spec, calling(twin), [x], [output], list(map(KerasWeight, twin.weights)), twin.compute_mask
+        spec,
+        calling(replica),
+        [x],
+        [output],
+        list(map(KerasWeight, replica.weights)),
+        replica.compute_mask,
     )
     return [masks.made_by(c, y, 0) if layer.mask_zero else y]
 
@@ -118,9 +123,9 @@ def embedding(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
 @translates("Masking", options="mask_value")
 def masking(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     require(len(inputs[0].shape) == 3, "an input that is no sequence is not implemented")
-    x, twin = c.plan.arranged(inputs[0]), c.twin(layer, inputs[0].shape)
+    x, replica = c.plan.arranged(inputs[0]), c.replica(layer, inputs[0].shape)
     spec = basic.MaskingSpec(name=layer.name, mask_value=float(layer.mask_value))
-    [y] = c.plan.add(spec, calling(twin), [x], [(x.shape, x.axes)], None, twin.compute_mask)
+    [y] = c.plan.add(spec, calling(replica), [x], [(x.shape, x.axes)], None, replica.compute_mask)
     return [masks.made_by(c, y, layer.mask_value)]
 
 
@@ -136,7 +141,7 @@ def flatten(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
             x = c.plan.arranged(x)
     output = ((x.shape[0], prod(x.shape[1:])), natural(2))
     [y] = c.plan.add(
-        basic.FlattenSpec(name=layer.name), calling(c.twin(layer, x.shape)), [x], [output]
+        basic.FlattenSpec(name=layer.name), calling(c.replica(layer, x.shape)), [x], [output]
     )
     c.plan.steps[y.step].outputs[0] = y = y._replace(columns=columns)
     return [y]
@@ -154,8 +159,8 @@ def _feeds_only_dense(c: Context) -> bool:
 @translates("Reshape", "Permute", "RepeatVector", options="target_shape dims n")
 def reshaping(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = c.plan.arranged(inputs[0])
-    twin = c.twin(layer, x.shape)
-    shape = c.output_shape(twin, x.shape)
+    replica = c.replica(layer, x.shape)
+    shape = c.output_shape(replica, x.shape)
     spec: LayerSpec = basic.ReshapeSpec(name=layer.name, target_shape=(1, 1, *shape[1:])[-3:])
     if type(layer) is keras.layers.RepeatVector:
         spec = basic.RepeatVectorSpec(name=layer.name, steps=layer.n)
@@ -163,7 +168,7 @@ def reshaping(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
         idle = 3 - len(layer.dims)
         direction = (*range(1, idle + 1), *(axis + idle for axis in layer.dims))
         spec = basic.PermuteSpec(name=layer.name, direction=direction)
-    return c.plan.add(spec, calling(twin), [x], [(shape, natural(len(shape)))])
+    return c.plan.add(spec, calling(replica), [x], [(shape, natural(len(shape)))])
 
 
 @translates("Add", "Concatenate", options="axis")
@@ -179,9 +184,9 @@ def merging(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
         require(axis == rank - 1 or unmasked, "joining masked steps is not implemented")
         spec = basic.ConcatSpec(name=layer.name, axis=first.axes.index(axis) + 1)
     shapes = [x.shape for x in inputs]
-    twin = c.twin(layer, shapes)
+    replica = c.replica(layer, shapes)
     [y] = c.plan.add(
-        spec, lambda xs, mask: twin(xs), inputs, [(c.output_shape(twin, shapes), first.axes)]
+        spec, lambda xs, mask: replica(xs), inputs, [(c.output_shape(replica, shapes), first.axes)]
     )
     return [y._replace(mask=masks.merged(c, layer, inputs))]
 
@@ -198,10 +203,10 @@ def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
     require(not (on_batch and masks.obeyed(c, x)), "a masked input is not implemented")
     # A momentum of 1 leaves the moving statistics as they are.
     momentum = 1.0 if statistics == "batch" else layer.momentum
-    twin = c.twin(layer, x.shape, trainable=on_batch, momentum=momentum)
+    replica = c.replica(layer, x.shape, trainable=on_batch, momentum=momentum)
     corrections = ()
     if statistics == "updated" and isinstance(layer, oracles.Keras2BatchNormalization):
-        corrections = twin.corrections(len(x.shape))
+        corrections = replica.corrections(len(x.shape))
     if corrections:
         c.plan.note(f"{layer.name}: the moving variance is corrected for bias, as in Keras 2.")
     spec = basic.BatchNormalizationSpec(
@@ -213,9 +218,10 @@ def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
         **layer_keys(layer),
     )
     weights = [
-        KerasWeight(w) for w in (twin.moving_mean, twin.moving_variance, twin.gamma, twin.beta)
+        KerasWeight(w)
+        for w in (replica.moving_mean, replica.moving_variance, replica.gamma, replica.beta)
     ]
-    y = _pointwise(c, spec, calling(twin, training=True), x, weights)
+    y = _pointwise(c, spec, calling(replica, training=True), x, weights)
     return [y._replace(mask=masks.handed_on(c, x))]
 
 
@@ -243,11 +249,12 @@ def layer_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
     listed = [axis % len(x.shape) for axis in keras.tree.flatten(layer.axis)]
     require(0 not in listed, "axis=0 is not implemented")
     require(listed == sorted(listed), f"axis={layer.axis} is not implemented: list them in order")
-    twin = c.twin(layer, x.shape)
+    replica = c.replica(layer, x.shape)
     places = [x.axes.index(axis) + 1 for axis in listed]
     keys = layer_keys(layer)
     spec = basic.LayerNormalizationSpec(axis=tuple(sorted(places)), epsilon=layer.epsilon, **keys)
     weights = [
-        KerasWeight(w, lambda a: a.transpose(np.argsort(places))) for w in (twin.gamma, twin.beta)
+        KerasWeight(w, lambda a: a.transpose(np.argsort(places)))
+        for w in (replica.gamma, replica.beta)
     ]
-    return [_pointwise(c, spec, calling(twin), x, weights)]
+    return [_pointwise(c, spec, calling(replica), x, weights)]

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 from nntr.errors import InputError, require
 from nntr.spec.base import Shape
 from recorder.calls import Call, FlatModel
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 from recorder.masks import Padding
-from recorder.translate.options import KerasLayer, copy
+from recorder.translate.options import replicate
 from recorder.translate.plan import Plan, Value
 
 
@@ -32,22 +32,22 @@ class Dialect(NamedTuple):
 class Context:
     def __init__(self, flat: FlatModel, dialect: Dialect) -> None:
         self.flat, self.dialect, self.plan = flat, dialect, Plan()
-        self.twins: dict[int, tuple[KerasLayer, KerasLayer]] = {}  # (the caller's layer, our copy)
+        self.replicas: dict[int, tuple[KerasLayer, KerasLayer]] = {}  # (the caller's, ours)
         self.mask_makers: dict[str, Padding] = {}  # the steps so far that make a mask
         self.call: Call
 
-    def twin(self, layer: KerasLayer, shape: Any, **changes: Any) -> KerasLayer:
+    def replica(self, layer: KerasLayer, shape: Any, **changes: Any) -> KerasLayer:
         """Our built copy of the layer: one for all its calls."""
-        if id(layer) not in self.twins:
+        if id(layer) not in self.replicas:
             with keras_errors():
-                twin = copy(layer, **changes)
-                twin.build(shape)
-            self.twins[id(layer)] = layer, twin
-        return self.twins[id(layer)][1]
+                replica = replicate(layer, **changes)
+                replica.build(shape)
+            self.replicas[id(layer)] = layer, replica
+        return self.replicas[id(layer)][1]
 
-    def output_shape(self, twin: KerasLayer, shape: Any) -> Shape:
+    def output_shape(self, replica: KerasLayer, shape: Any) -> Shape:
         with keras_errors():
-            result = tuple(twin.compute_output_shape(shape))
+            result = tuple(replica.compute_output_shape(shape))
         require(min(result) > 0, f"its input {shape} is too short; use more time steps")
         return result
 

@@ -1,10 +1,9 @@
 """Which mask a layer obeys, and which it hands on. A mask is the steps that make it, by name."""
 
 from nntr.errors import require
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 from recorder.masks import NOT_PADDING, Padding, SameMask
 from recorder.translate.context import Context, translates
-from recorder.translate.options import KerasLayer
 from recorder.translate.plan import Value
 
 Mask = tuple[str, ...]

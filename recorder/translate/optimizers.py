@@ -11,22 +11,22 @@ from recorder.translate.plan import Plan
 
 STARTS_AFRESH = "The optimizer starts afresh: a trace holds no optimizer state."
 _stock = keras.optimizers
-_COMMON = {
+_COMMON_KEYS = {
     "weight_decay": "decoupled_weight_decay",
     **{name: name for name in ("clipnorm", "global_clipnorm", "clipvalue")},
 }
-_SGD = {"momentum": "momentum", "nesterov": "nesterov"}
-_ADAM = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
-_RMSPROP = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
+_SGD_KEYS = {"momentum": "momentum", "nesterov": "nesterov"}
+_ADAM_KEYS = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
+_RMSPROP_KEYS = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
 # Keras's class -> (the section, INI keys by Keras's option, keys that the class implies)
 _KINDS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
-    _stock.SGD: (model.SGDSpec, _SGD, {}),
-    oracles.NntrainerSGD: (model.SGDSpec, _SGD, {}),
-    _stock.Adam: (model.AdamSpec, _ADAM, {}),
-    _stock.AdamW: (model.AdamSpec, _ADAM, {}),
-    oracles.TorchAdam: (model.AdamSpec, _ADAM, {"torch_ref": True}),
-    _stock.RMSprop: (model.RMSpropSpec, _RMSPROP, {}),
-    oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP, {"epsilon_outside": True}),
+    _stock.SGD: (model.SGDSpec, _SGD_KEYS, {}),
+    oracles.NntrainerSGD: (model.SGDSpec, _SGD_KEYS, {}),
+    _stock.Adam: (model.AdamSpec, _ADAM_KEYS, {}),
+    _stock.AdamW: (model.AdamSpec, _ADAM_KEYS, {}),
+    oracles.TorchAdam: (model.AdamSpec, _ADAM_KEYS, {"torch_ref": True}),
+    _stock.RMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {}),
+    oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {"epsilon_outside": True}),
 }
 _EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 _INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
@@ -43,7 +43,7 @@ def translate_optimizer(optimizer: Any) -> tuple[model.OptimizerSpec, Any]:
             f"the optimizer {kind.__name__} is not implemented; use SGD, Adam, AdamW or RMSprop"
         )
     section, options, implied = _KINDS[kind]
-    options, config = options | _COMMON, optimizer.get_config()
+    options, config = options | _COMMON_KEYS, optimizer.get_config()
     with located(kind.__name__):
         for option, value in config.items():
             require(

@@ -5,12 +5,11 @@ from typing import Any
 
 from nntr.errors import require
 from recorder import oracles
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 
-KerasLayer = Any
 _stock = keras.activations
 # Keras function -> (INI name, negative slope)
-ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
+INI_ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
     **{
         getattr(_stock, name): (name, None)
         for name in (
@@ -40,7 +39,7 @@ _PENALTY_TYPES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularize
 def _described(function: Any) -> tuple[str, float | None] | None:
     """An activation may also be a rectifier layer, as in Dense(activation=LeakyReLU(0.1))."""
     if type(function) not in (keras.layers.LeakyReLU, keras.layers.ReLU):
-        return ACTIVATIONS.get(function)
+        return INI_ACTIVATIONS.get(function)
     if vars(function).get("max_value") is not None or vars(function).get("threshold"):
         return None
     slope = float(function.negative_slope)
@@ -96,12 +95,12 @@ def nested(layer: KerasLayer) -> dict[str, KerasLayer]:
     return {option: getattr(layer, option) for option in NESTED if option in layer.get_config()}
 
 
-def copy(layer: KerasLayer, **changes: Any) -> KerasLayer:
+def replicate(layer: KerasLayer, **changes: Any) -> KerasLayer:
     """A new layer of the same class and options, unbuilt and without Keras's dropout."""
     config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}
     config |= {key: getattr(layer, key) for key in ACTIVATION_OPTIONS if key in config}
     config |= {key: None for key in config if key.endswith("_constraint")}  # refused, or dropped
     config |= {key: 0.0 for key in DROPOUT_OPTIONS if key in config}
-    config |= {key: copy(part) for key, part in nested(layer).items()}
+    config |= {key: replicate(part) for key, part in nested(layer).items()}
     return type(layer)(**config | changes)

@@ -12,14 +12,14 @@ from nntr.spec import basic
 from nntr.spec.base import LayerSpec, Shape
 from nntr.spec.ini_reader import RESERVED
 from nntr.trace.base import Array
+from recorder.framework import Tensor
 
-Tensor = Any
 Run = Callable[[list[Tensor], Tensor], Any]  # (inputs, mask) -> outputs, in Keras's layout
-Axes = tuple[int | None, ...]  # the Keras axis that each of C, H and W holds
-SEQUENCE: Axes = (None, 1, 2)
+AxisMap = tuple[int | None, ...]  # the Keras axis that each of C, H and W holds
+SEQUENCE: AxisMap = (None, 1, 2)
 
 
-def natural(rank: int) -> Axes:
+def natural(rank: int) -> AxisMap:
     """Keras's axes in their own order, filled from the right."""
     require(2 <= rank <= 4, f"tensors of rank {rank} are not implemented")
     return (None,) * (4 - rank) + tuple(range(1, rank))
@@ -31,7 +31,7 @@ class Value(NamedTuple):
     step: str
     output: int
     shape: Shape  # in Keras
-    axes: Axes
+    axes: AxisMap
     mask: tuple[str, ...] = ()  # the steps whose padding masks it carries
     columns: Array | None = None  # the Keras column of each stored one, after a flatten
     logits: "Value | None" = None  # what a final sigmoid or softmax was applied to
@@ -78,7 +78,7 @@ class Plan:
         self.changes: list[str] = []  # how the golden differs from the model as given
         self._taken = set(RESERVED)
         self._owners: dict[int, str] = {}  # the first step to use each variable
-        self._moved: dict[tuple[str, int, Axes], Value] = {}
+        self._moved: dict[tuple[str, int, AxisMap], Value] = {}
 
     def note(self, change: str) -> None:
         if change not in self.changes:
@@ -100,7 +100,7 @@ class Plan:
         spec: LayerSpec,
         run: Run,
         inputs: list[Value],
-        outputs: Sequence[tuple[Shape, Axes]],
+        outputs: Sequence[tuple[Shape, AxisMap]],
         weights: list[KerasWeight] | None = None,
         make_mask: Callable[[Tensor], Tensor] | None = None,
     ) -> list[Value]:
@@ -112,7 +112,7 @@ class Plan:
         self.steps[name] = Step(spec, run, inputs, values, weights or [], make_mask)
         return values
 
-    def arranged(self, x: Value, axes: Axes | None = None) -> Value:
+    def arranged(self, x: Value, axes: AxisMap | None = None) -> Value:
         """`x` with these axes (by default, its natural ones), through one more node if need be."""
         axes = axes or natural(len(x.shape))
         if x.axes == axes:

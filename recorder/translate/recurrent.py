@@ -7,13 +7,12 @@ from nntr.errors import InputError, require
 from nntr.spec import recurrent
 from nntr.spec.registry import LAYER_SPECS
 from recorder import oracles
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
 from recorder.oracles.dropout import MaskBesideInput
 from recorder.translate import masks
 from recorder.translate.context import Context, translates
 from recorder.translate.options import (
     DROPOUT_OPTIONS,
-    KerasLayer,
     activation_keys,
     layer_keys,
 )
@@ -52,10 +51,10 @@ def _cell_keys(c: Context, owner: KerasLayer, cell: KerasLayer) -> tuple[str, di
 
 
 def _cell_weights(cell: KerasLayer) -> list[KerasWeight]:
-    stored = [KerasWeight(weight) for weight in cell.weights]
-    if len(stored) == 3 and len(stored[2].variable.shape) == 2:  # two biases, as rows
-        return stored[:2] + [KerasWeight(stored[2].variable, itemgetter(row)) for row in (0, 1)]
-    return stored
+    weights = [KerasWeight(variable) for variable in cell.weights]
+    if len(weights) == 3 and len(weights[2].variable.shape) == 2:  # two biases, as rows
+        return weights[:2] + [KerasWeight(weights[2].variable, itemgetter(row)) for row in (0, 1)]
+    return weights
 
 
 def _masks(layer: KerasLayer) -> list[KerasWeight]:
@@ -106,15 +105,15 @@ def sequence(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     ):
         c.plan.note(f"{layer.name} is not unrolled, because Keras then zeroes the wrong steps.")
 
-    twin = c.twin(layer, x.shape)
-    rnns = _directions(twin)
-    for each in (twin, *rnns):
+    replica = c.replica(layer, x.shape)
+    rnns = _directions(replica)
+    for each in (replica, *rnns):
         # The plan hands each layer its mask, so Keras need not pass one on, nor warn that it won't.
         each.supports_masking, each.compute_mask = True, lambda inputs, mask: None
     for rnn in rnns:
         # Unrolled, Keras zeroes the wrong steps of a masked backward pass.
         rnn.unroll, rnn.use_cudnn = x.shape[1] <= LONGEST_UNROLLED and not mask, False
-    weights = [stored for rnn in rnns for stored in _cell_weights(rnn.cell) + _masks(rnn)]
+    weights = [weight for rnn in rnns for weight in _cell_weights(rnn.cell) + _masks(rnn)]
     weights += [KerasWeight(state) for rnn in rnns if rnn.stateful for state in rnn.states]
 
     spec = LAYER_SPECS[kind](mask_from=mask, **keys)  # type: ignore[call-arg]
@@ -126,7 +125,7 @@ def sequence(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     ]
 
     def run(xs: list[Any], mask: Any) -> Any:
-        return twin(xs[0], mask=mask, **{"initial_state": xs[1:]} if states else {})
+        return replica(xs[0], mask=mask, **{"initial_state": xs[1:]} if states else {})
 
     ys = c.plan.add(spec, run, [x, *states], outputs, weights)
     return [y._replace(mask=output_mask) if n < sequences else y for n, y in enumerate(ys)]
@@ -148,15 +147,15 @@ def single_step(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Valu
         kind = "zoneout_lstmcell"
         keys |= {"test": True, "max_timestep": layer.steps}
         keys |= dict(zip(("hidden_state_zoneout_rate", "cell_state_zoneout_rate"), layer.rates))
-    twin = c.twin(layer, inputs[0].shape)
+    replica = c.replica(layer, inputs[0].shape)
     spec = LAYER_SPECS[kind](**keys | step)
     state = ((inputs[0].shape[0], keys["unit"]), VECTOR)
     ys = c.plan.add(
         spec,
-        lambda xs, mask: twin(xs[0], xs[1:], **step)[1],
+        lambda xs, mask: replica(xs[0], xs[1:], **step)[1],
         inputs,
         [state] * (2 if "lstm" in kind else 1),
-        _cell_weights(twin.cell if wraps else twin) + _masks(twin),
+        _cell_weights(replica.cell if wraps else replica) + _masks(replica),
     )
     return [ys[0], *ys]  # a Keras cell returns its output, then its states
 
@@ -169,14 +168,14 @@ def timestep_cell(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Va
         c.call.inputs[1:] == (earlier[-1].outputs if earlier else []),
         "its state must be its own output of the step before",
     )
-    twin = c.twin(layer, x.shape)
+    replica = c.replica(layer, x.shape)
     keys = layer_keys(layer)
     keys["timestep"] = len(earlier)
     spec = recurrent.TimestepGRUCellSpec(unit=layer.units, max_timestep=layer.steps, **keys)
     output = ((x.shape[0], layer.units), VECTOR)
     given = [c.plan.arranged(x), *state]
     ys = c.plan.add(
-        spec, lambda xs, mask: twin(xs[0], xs[1:]), given, [output], _cell_weights(twin.cell)
+        spec, lambda xs, mask: replica(xs[0], xs[1:]), given, [output], _cell_weights(replica.cell)
     )
     return ys
 
@@ -184,14 +183,14 @@ def timestep_cell(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Va
 @translates(oracles.GRUBlockCell, options="units")
 def block_cell(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x, h = map(c.plan.arranged, inputs)
-    twin = c.twin(layer, x.shape)
+    replica = c.replica(layer, x.shape)
     spec = recurrent.GRUBlockCellSpec(unit=layer.units, **layer_keys(layer))
     return c.plan.add(
         spec,
-        lambda xs, mask: twin(*xs[:2], probes=xs[2:]),
+        lambda xs, mask: replica(*xs[:2], probes=xs[2:]),
         [x, h],
         [(h.shape, VECTOR)] * 4,
-        list(map(KerasWeight, twin.weights)),
+        list(map(KerasWeight, replica.weights)),
     )
 
 
@@ -207,8 +206,8 @@ def sru(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
         )
         axes = SEQUENCE if layer.bidirectional else (None, 2, 1)
     x, states = c.plan.arranged(inputs[0], axes), map(c.plan.arranged, inputs[1:])
-    twin = c.twin(layer, x.shape)
-    weights = list(map(KerasWeight, twin.weights))
+    replica = c.replica(layer, x.shape)
+    weights = list(map(KerasWeight, replica.weights))
     return c.plan.add(
-        spec, lambda xs, mask: twin(*xs), [x, *states], [(x.shape, axes)] * 2, weights
+        spec, lambda xs, mask: replica(*xs), [x, *states], [(x.shape, axes)] * 2, weights
     )

@@ -4,13 +4,14 @@ from typing import Any
 
 from nntr.errors import require
 from nntr.spec import spatial
+from recorder.framework import KerasLayer
 from recorder.translate import masks
 from recorder.translate.basic import activate, calling
 from recorder.translate.context import Context, translates
-from recorder.translate.options import KerasLayer, layer_keys
-from recorder.translate.plan import SEQUENCE, Axes, KerasWeight, Value
+from recorder.translate.options import layer_keys
+from recorder.translate.plan import SEQUENCE, AxisMap, KerasWeight, Value
 
-_AXES: dict[tuple[int, str], Axes] = {
+_AXES: dict[tuple[int, str], AxisMap] = {
     (3, "channels_last"): (2, None, 1),
     (3, "channels_first"): (1, None, 2),
     (4, "channels_last"): (3, 1, 2),
@@ -28,7 +29,7 @@ def _channels_first(c: Context, layer: KerasLayer, x: Value) -> Value:
 @translates("Conv1D", "Conv2D", options=f"filters kernel_size dilation_rate use_bias {_WINDOW}")
 def convolution(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = _channels_first(c, layer, inputs[0])
-    twin = c.twin(layer, x.shape, activation=None)
+    replica = c.replica(layer, x.shape, activation=None)
     keys: dict[str, Any] = layer_keys(layer)
     keys |= {"filters": layer.filters, "padding": layer.padding, "disable_bias": not layer.use_bias}
     sizes = {
@@ -43,9 +44,11 @@ def convolution(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Valu
         if layer.padding == "causal" and layer.strides != (1,):  # nntrainer's `causal` pads less
             keys["padding"] = f"{(layer.kernel_size[0] - 1) * layer.dilation_rate[0]},0"
         spec = spatial.Conv1DSpec(**{key: size for key, (size,) in sizes.items()}, **keys)
-    kernel = KerasWeight(twin.kernel, lambda k: k.transpose(-1, -2, *range(layer.rank)))
-    weights = [kernel, *map(KerasWeight, twin.weights[1:])]
-    [y] = c.plan.add(spec, calling(twin), [x], [(c.output_shape(twin, x.shape), x.axes)], weights)
+    kernel = KerasWeight(replica.kernel, lambda k: k.transpose(-1, -2, *range(layer.rank)))
+    weights = [kernel, *map(KerasWeight, replica.weights[1:])]
+    [y] = c.plan.add(
+        spec, calling(replica), [x], [(c.output_shape(replica, x.shape), x.axes)], weights
+    )
     return [activate(c, f"{layer.name}_activation", layer.activation, y)]
 
 
@@ -59,7 +62,7 @@ def pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
         size, stride = (*size, 1), (*stride, 1)  # time is the height: nothing needs moving
     else:
         x, size, stride = _channels_first(c, layer, x), (1, *size)[-2:], (1, *stride)[-2:]
-    twin = c.twin(layer, x.shape)
+    replica = c.replica(layer, x.shape)
     spec = spatial.Pooling2DSpec(
         name=layer.name,
         pooling=layer.pool_mode,
@@ -67,7 +70,7 @@ def pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
         stride=stride,
         padding=layer.padding,
     )
-    return c.plan.add(spec, calling(twin), [x], [(c.output_shape(twin, x.shape), x.axes)])
+    return c.plan.add(spec, calling(replica), [x], [(c.output_shape(replica, x.shape), x.axes)])
 
 
 @translates(
@@ -81,13 +84,13 @@ def pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
 )
 def global_pooling(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     x = _channels_first(c, layer, inputs[0])
-    twin, kind = c.twin(layer, x.shape), type(layer).__name__
+    replica, kind = c.replica(layer, x.shape), type(layer).__name__
     masked = masks.obeyed(c, x) if kind == "GlobalAveragePooling1D" else ()
     spec = spatial.Pooling2DSpec(
         name=layer.name,
         pooling="global_max" if "Max" in kind else "global_average",
         mask_from=masked,
     )
-    output = (c.output_shape(twin, x.shape), x.axes if layer.keepdims else (1, None, None))
-    run = (lambda xs, mask: twin(xs[0], mask=mask)) if masked else calling(twin)
+    output = (c.output_shape(replica, x.shape), x.axes if layer.keepdims else (1, None, None))
+    run = (lambda xs, mask: replica(xs[0], mask=mask)) if masked else calling(replica)
     return c.plan.add(spec, run, [x], [output])
