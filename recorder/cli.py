@@ -19,7 +19,6 @@ from recorder.run.batches import read_batch
 from recorder.run.ownership import golden_paths
 
 POSITIVE = click.IntRange(min=1)
-_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 
 
 @click.command("nntr-record", context_settings={"help_option_names": ["-h", "--help"]})
@@ -117,15 +116,15 @@ def _model_keywords(
 
 
 def _optimizer(text: str | None) -> Any:
-    from recorder.framework import keras
+    from recorder.translate.optimizers import STOCK_OPTIMIZERS
 
     if not text:
         return None
     name, _, rate = text.lower().partition(":")
-    if name.strip() not in _OPTIMIZERS:
-        raise unknown("optimizer", name, _OPTIMIZERS)
+    if name.strip() not in STOCK_OPTIMIZERS:
+        raise unknown("optimizer", name, STOCK_OPTIMIZERS)
     with located(f"--optimizer {text}", ValueError):
-        return getattr(keras.optimizers, _OPTIMIZERS[name.strip()])(*[float(rate)] if rate else [])
+        return STOCK_OPTIMIZERS[name.strip()](*[float(rate)] if rate else [])
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The JSON that describes a saved model: its spellings, and the keys that each piece may have.
 
 A key is either read somewhere, or listed here as harmless. Any other is refused by name.
+A layer's own options are in recorder.translate.allow_list.
 """
 
 from collections.abc import Collection, Iterator
@@ -32,14 +33,6 @@ TRAINING_KEYS = {
     "run_eagerly", "steps_per_execution", "jit_compile",  # how the same steps are run
     "auto_scale_loss",  # for float16, which is refused
 }  # fmt: skip
-
-# A layer's options that change no number: they concern speed, or dropout, which is off.
-IDLE_OPTIONS = ("implementation", "use_cudnn", "seed", "noise_shape", "renorm_momentum")
-# Options that some versions save even when they are off. They are refused when they are on.
-OFF_OPTIONS = (
-    "time_major", "zero_output_for_mask", "activity_regularizer", "quantization_config", "renorm",
-    "renorm_clipping", "synchronized", "rms_scaling", "lora_rank", "lora_alpha",
-)  # fmt: skip
 
 
 def class_name(entry: Entry) -> str:

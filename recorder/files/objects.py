@@ -8,8 +8,6 @@ from typing import Any
 from nntr.errors import InputError, require
 from recorder import oracles
 from recorder.files.description import (
-    IDLE_OPTIONS,
-    OFF_OPTIONS,
     Entry,
     class_name,
     dtype_name,
@@ -21,9 +19,16 @@ from recorder.files.description import (
 from recorder.files.saved import Version
 from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Config, modernize
 from recorder.framework import keras
+from recorder.translate.allow_list import OFF, OPTION_RULES
 from recorder.translate.context import TRANSLATIONS, keras_errors
 from recorder.translate.model import problems
-from recorder.translate.options import ACTIVATION_OPTIONS, INI_ACTIVATIONS, NESTED, nested
+from recorder.translate.options import (
+    ACTIVATION_OPTIONS,
+    INI_ACTIVATIONS,
+    NESTED,
+    PENALTY_FACTORS,
+    nested,
+)
 
 _STOCK_CLASSES = {
     kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")
@@ -34,7 +39,7 @@ _SAVED_ACTIVATIONS |= {
     "swish": keras.activations.silu,
     OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2,
 }
-_PENALTIES = {"L1": ("l1",), "L2": ("l2",), "L1L2": ("l1", "l2")}
+_PENALTIES = {kind.__name__: factors for kind, factors in PENALTY_FACTORS.items()}
 _OLD_NORMALIZATION = {"fused_axes", "sample_variance"}  # options that versions.py adds
 
 
@@ -101,18 +106,19 @@ class Factory:
             accepted.add("zero_output_for_mask")  # LSTM, GRU and SimpleRNN take it in **kwargs
         keywords: Config = {}
         for option, value in options.items():
+            rule = OPTION_RULES.get(option)
             if option.endswith("_constraint"):
                 self.constraints |= {label(value)} if value else set()
             elif option.endswith("_initializer"):  # the file has the weights
                 keywords |= {option: "zeros"} if option in accepted else {}
-            elif option in (*IDLE_OPTIONS, "batch_shape", "trainable"):
+            elif option in ("batch_shape", "trainable") or (rule and rule.skipped_in_files):
                 continue
             elif option in accepted:
                 try:
                     keywords[option] = self._argument(option, value)
                 except InputError as error:
                     unknown.append(str(error))
-            elif value or option not in OFF_OPTIONS:
+            elif value or rule is not OFF:
                 unknown.append(f"{label(option)}={label(value)}")
         require(not unknown, ", ".join(unknown))
         keywords["name"] = str(keywords.get("name", name)).replace("/", "_")

@@ -18,9 +18,8 @@ from recorder.files.objects import Factory
 from recorder.framework import keras
 from recorder.translate.context import keras_errors
 from recorder.translate.losses import choose
+from recorder.translate.optimizers import SCHEDULES, STOCK_OPTIMIZERS
 
-_OPTIMIZERS = {name.lower(): name for name in ("SGD", "Adam", "AdamW", "RMSprop")}
-_SCHEDULES = ("ExponentialDecay", "InverseTimeDecay")
 _LOSS_FUNCTIONS = (
     "mean_squared_error", "mean_absolute_error", "binary_crossentropy", "categorical_crossentropy",
     "sparse_categorical_crossentropy",
@@ -69,14 +68,15 @@ def _is_keras_loss(saved: Any) -> bool:
 
 def make_optimizer(entry: Any, factory: Factory) -> Any:
     if isinstance(entry, str):
-        entry = {"class_name": _OPTIMIZERS.get(entry.lower(), entry), "config": {}}
+        named = STOCK_OPTIMIZERS.get(entry.lower())
+        entry = {"class_name": named.__name__ if named else entry, "config": {}}
     name = class_name(entry)
     if factory.version.major == 2:  # from 2.11 on, it saved its own optimizers as Custom>NAME
         name = name.removeprefix("Custom>")
-    require(name in _OPTIMIZERS.values(), f"the optimizer {name} is not implemented")
+    kind: Any = STOCK_OPTIMIZERS.get(name.lower())
+    require(kind and kind.__name__ == name, f"the optimizer {name} is not implemented")
     _require_known_keys(entry)
     options = factory.options({"class_name": name, "config": entry["config"]})
-    kind = getattr(keras.optimizers, name)
     if options.pop("epsilon_outside", False):
         kind = oracles.EpsilonOutsideRMSprop
     for option in options.keys() - kind().get_config().keys():
@@ -90,7 +90,7 @@ def make_optimizer(entry: Any, factory: Factory) -> Any:
 
 def _schedule(entry: Entry) -> Any:
     name = class_name(entry)
-    require(name in _SCHEDULES, f"the schedule {name} is not implemented")
+    require(name in SCHEDULES, f"the schedule {name} is not implemented")
     _require_known_keys(entry)
     return getattr(keras.optimizers.schedules, name)(**entry["config"] | {"name": name})
 

@@ -78,7 +78,7 @@ def rectifier(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
     return [activate(c, layer.name, function, inputs[0])]
 
 
-@translates("Identity", *_RANDOM_LAYERS, options="rate noise_shape stddev data_format")
+@translates("Identity", *_RANDOM_LAYERS, options="rate stddev data_format")
 def switched_off(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     if getattr(layer, "rate", 0) or getattr(layer, "stddev", 0):
         c.plan.note(f"{layer.name} ({type(layer).__name__}) is off, so that the run repeats.")

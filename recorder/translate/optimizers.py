@@ -19,7 +19,7 @@ _SGD_KEYS = {"momentum": "momentum", "nesterov": "nesterov"}
 _ADAM_KEYS = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
 _RMSPROP_KEYS = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
 # Keras's class -> (the section, INI keys by Keras's option, keys that the class implies)
-_KINDS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
+_SECTIONS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
     _stock.SGD: (model.SGDSpec, _SGD_KEYS, {}),
     oracles.NntrainerSGD: (model.SGDSpec, _SGD_KEYS, {}),
     _stock.Adam: (model.AdamSpec, _ADAM_KEYS, {}),
@@ -28,6 +28,11 @@ _KINDS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, An
     _stock.RMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {}),
     oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {"epsilon_outside": True}),
 }
+# Keras's own among them, as a file or --optimizer may name them: "adamw" -> AdamW
+STOCK_OPTIMIZERS: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in _SECTIONS if kind.__module__.startswith("keras.")
+}
+SCHEDULES = ("ExponentialDecay", "InverseTimeDecay")
 _EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 _INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
 
@@ -38,11 +43,12 @@ def translate_optimizer(optimizer: Any) -> tuple[model.OptimizerSpec, Any]:
         with located("optimizer", ValueError):
             optimizer = _stock.get(optimizer)
     kind = type(optimizer)
-    if kind not in _KINDS:
+    if kind not in _SECTIONS:
+        *others, last = (stock.__name__ for stock in STOCK_OPTIMIZERS.values())
         raise InputError(
-            f"the optimizer {kind.__name__} is not implemented; use SGD, Adam, AdamW or RMSprop"
+            f"the optimizer {kind.__name__} is not implemented; use {', '.join(others)} or {last}"
         )
-    section, options, implied = _KINDS[kind]
+    section, options, implied = _SECTIONS[kind]
     options, config = options | _COMMON_KEYS, optimizer.get_config()
     with located(kind.__name__):
         for option, value in config.items():
@@ -81,10 +87,7 @@ def _rate_keys(rate: Any) -> dict[str, Any]:
         return {"learning_rate": float(rate)}
     name, config = rate["class_name"], rate["config"]
     stock = (rate.get("module") or "").startswith("keras.")
-    require(
-        stock and name in ("ExponentialDecay", "InverseTimeDecay"),
-        f"the schedule {name} is not implemented",
-    )
+    require(stock and name in SCHEDULES, f"the schedule {name} is not implemented")
     keys = {"learning_rate": float(config["initial_learning_rate"])}
     if name == "InverseTimeDecay":
         require(not config["staircase"], "InverseTimeDecay with staircase is not implemented")

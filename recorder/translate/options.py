@@ -1,4 +1,4 @@
-"""Read a Keras layer's options from an allow-list, and copy the layer."""
+"""Read a Keras layer's options, and make a replica of the layer."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from nntr.errors import require
 from recorder import oracles
 from recorder.framework import KerasLayer, keras
+from recorder.translate.allow_list import OFF, OPTION_RULES
 
 _stock = keras.activations
 # Keras function -> (INI name, negative slope)
@@ -27,13 +28,14 @@ INI_ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
 ACTIVATION_OPTIONS = ("activation", "recurrent_activation")
 DROPOUT_OPTIONS = ("dropout", "recurrent_dropout")
 NESTED = ("layer", "backward_layer", "cell")
-# Options that change neither the forward pass nor training, given the weights.
-_INERT = {"name", "trainable", "seed", "unroll", "use_cudnn", "implementation", "unit_forget_bias"}
-# Options that are accepted at this value only. Any other unknown option must be off.
-_FIXED = {"groups": 1, "center": True, "scale": True, "renorm_momentum": 0.99, "alpha": 1.0}
 _PENALTY_ROLES = {"kernel": "kernel", "embeddings": "kernel", "gamma": "kernel"}
 _PENALTY_ROLES |= {"recurrent": "recurrent", "bias": "bias", "beta": "bias"}
-_PENALTY_TYPES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
+# The regularizers that we implement, and the factors of each.
+PENALTY_FACTORS = {
+    keras.regularizers.L1: ("l1",),
+    keras.regularizers.L2: ("l2",),
+    keras.regularizers.L1L2: ("l1", "l2"),
+}
 
 
 def _described(function: Any) -> tuple[str, float | None] | None:
@@ -80,11 +82,11 @@ def refusals(layer: KerasLayer, translated: tuple[str, ...]) -> Iterator[str]:
             if layer.dtype_policy.name != "float32":
                 yield f"dtype={layer.dtype_policy.name}"
         elif role != option and role in _PENALTY_ROLES and value:
-            if type(getattr(layer, option)) not in _PENALTY_TYPES:
+            if type(getattr(layer, option)) not in PENALTY_FACTORS:
                 yield f"{option}={type(getattr(layer, option)).__name__}"
-        elif option in (*translated, *_INERT, *DROPOUT_OPTIONS) or option.endswith("_initializer"):
+        elif option in translated or option.endswith("_initializer"):
             continue
-        elif value != _FIXED[option] if option in _FIXED else value:
+        elif not OPTION_RULES.get(option, OFF).allows(value):
             yield f"{option}={value.get('class_name', value) if isinstance(value, dict) else value}"
 
 
