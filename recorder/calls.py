@@ -1,13 +1,13 @@
 """A Keras model as a flat list of layer calls, with nested models opened up."""
 
 import inspect
-from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
 from nntr.errors import InputError, require
 from recorder.framework import KerasLayer, keras
 from recorder.masks import read_mask
+from recorder.ordering import in_running_order
 
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
 
@@ -114,25 +114,32 @@ def _split_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
     return tensors, keywords
 
 
-def _nodes(outputs: list[Any], known: set[int]) -> Iterator[Any]:
-    """Keras's nodes, each after those that feed it."""
-    stack = [(y, False) for y in reversed(outputs)]
-    while stack:
-        tensor, ready = stack.pop()
-        if id(tensor) in known:
-            continue
-        operation, index, _ = tensor._keras_history
-        require(
-            not isinstance(operation, keras.layers.InputLayer),
-            f"{tensor.name} is not among the inputs",
-        )
-        node = operation._inbound_nodes[index]
-        if ready:
-            known.update(map(id, node.outputs))
-            yield node
-        else:
-            stack.append((tensor, True))
-            stack += [(x, False) for x in reversed(_split_arguments(node)[0])]
+def _nodes(outputs: list[Any], known: set[int]) -> list[Any]:
+    """Keras's nodes, each after those that feed it. `known` holds the ids of the inputs.
+
+    They are listed depth first from the outputs, so one branch is finished before the next begins.
+    """
+
+    def makers(tensors: list[Any]) -> list[Any]:
+        return [_maker(x) for x in tensors if id(x) not in known]
+
+    nodes: dict[int, Any] = {}
+    needs: dict[int, list[int]] = {}
+    unvisited = makers(outputs)[::-1]
+    while unvisited:
+        node = unvisited.pop()
+        if id(node) not in nodes:
+            feeders = makers(_split_arguments(node)[0])
+            nodes[id(node)], needs[id(node)] = node, [id(feeder) for feeder in feeders]
+            unvisited += reversed(feeders)
+    return [nodes[key] for key in in_running_order(needs)]
+
+
+def _maker(tensor: Any) -> Any:
+    operation, index, _ = tensor._keras_history
+    is_input = isinstance(operation, keras.layers.InputLayer)
+    require(not is_input, f"{tensor.name} is not among the inputs")
+    return operation._inbound_nodes[index]
 
 
 def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatModel:

@@ -8,6 +8,7 @@ from recorder.files.architecture import Part
 from recorder.files.nodes import SavedCall, SavedTensor, layer_call
 from recorder.framework import keras
 from recorder.masks import SameMask
+from recorder.ordering import in_running_order
 from recorder.translate.context import keras_errors
 
 Tensors = list[Any]
@@ -62,14 +63,15 @@ class Assembly:
         for name, _ in sorted(pending.keys() - {x[:2] for x in wanted}):
             raise InputError(f"{name} has a call that feeds no output, which is not implemented")
         made = {(x.layer, 0): [tensor] for x, tensor in zip(model.inputs, tensors, strict=True)}
-        while pending:
-            waiting = len(pending)
-            for (name, index), call in list(pending.items()):
-                if all(x[:2] in made for x in call.tensors()):
-                    made[name, index] = self._replay(model.parts[name], call, made, training)
-                    del pending[name, index]
-            if len(pending) == waiting:
-                raise InputError(f"{next(iter(pending))[0]} waits for a tensor that no layer makes")
+        needs = {
+            key: [x[:2] for x in call.tensors() if x[:2] not in made]
+            for key, call in pending.items()
+        }
+        for name, index in in_running_order(needs):
+            call = pending.pop((name, index))
+            made[name, index] = self._replay(model.parts[name], call, made, training)
+        for name, _ in pending:
+            raise InputError(f"{name} waits for a tensor that no layer makes")
         return [made[y[:2]][y.output] for y in model.outputs]
 
     def _replay(
