@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from nntr.errors import InputError, require
 from recorder.framework import KerasLayer, keras
+from recorder.keras_private import KerasNode, mask_of, node_of, operation_of
 from recorder.masks import read_mask
 from recorder.ordering import in_running_order
 
@@ -35,7 +36,7 @@ class FlatModel:
         self._numbers = count()
         self.sources = [
             Source(
-                x._keras_history.operation.name,
+                operation_of(x).name,
                 tuple(x.shape),
                 next(self._numbers),
                 "int" in x.dtype,
@@ -95,51 +96,50 @@ def _is_functional(layer: KerasLayer) -> bool:
     return isinstance(layer, keras.Function) and type(layer).__module__.startswith("keras.")
 
 
-def _split_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
+def _split_arguments(node: KerasNode) -> tuple[list[Any], dict[str, Any]]:
     """A call's tensors, and its other keywords. A mask that Keras passed is left out."""
-    positional = dict(zip(inspect.signature(node.operation.call).parameters, node.arguments.args))
+    positional = dict(zip(inspect.signature(node.operation.call).parameters, node.args))
     named = {name: positional[name] for name in ("mask", "training") if name in positional}
-    keywords = named | node.arguments.kwargs
+    keywords = named | node.kwargs
     keywords = {k: v for k, v in keywords.items() if keras.tree.flatten(v) != [None]}
-    given = [x for x in node.arguments.args if not any(x is value for value in named.values())]
+    given = [x for x in node.args if not any(x is value for value in named.values())]
     given += [keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords]
     if isinstance(given[0], dict) and _is_functional(node.operation):
         given[0] = [given[0][name] for name in _names(node.operation.input)]
     tensors = [x for x in keras.tree.flatten(given) if x is not None]
     symbolic = all(isinstance(x, keras.KerasTensor) for x in tensors)
     require(symbolic, f"{node.operation.name} is called on a constant, which is not implemented")
-    own_masks = {id(getattr(x, "_keras_mask", None)) for x in tensors} | {id(None)}
+    own_masks = {id(mask_of(x)) for x in tensors} | {id(None)}
     if all(id(mask) in own_masks for mask in keras.tree.flatten(keywords.get("mask"))):
         keywords.pop("mask", None)
     return tensors, keywords
 
 
-def _nodes(outputs: list[Any], known: set[int]) -> list[Any]:
+def _nodes(outputs: list[Any], known: set[int]) -> list[KerasNode]:
     """Keras's nodes, each after those that feed it. `known` holds the ids of the inputs.
 
     They are listed depth first from the outputs, so one branch is finished before the next begins.
     """
 
-    def makers(tensors: list[Any]) -> list[Any]:
+    def makers(tensors: list[Any]) -> list[KerasNode]:
         return [_maker(x) for x in tensors if id(x) not in known]
 
-    nodes: dict[int, Any] = {}
+    nodes: dict[int, KerasNode] = {}
     needs: dict[int, list[int]] = {}
     unvisited = makers(outputs)[::-1]
     while unvisited:
         node = unvisited.pop()
-        if id(node) not in nodes:
+        if node.key not in nodes:
             feeders = makers(_split_arguments(node)[0])
-            nodes[id(node)], needs[id(node)] = node, [id(feeder) for feeder in feeders]
+            nodes[node.key], needs[node.key] = node, [feeder.key for feeder in feeders]
             unvisited += reversed(feeders)
     return [nodes[key] for key in in_running_order(needs)]
 
 
-def _maker(tensor: Any) -> Any:
-    operation, index, _ = tensor._keras_history
-    is_input = isinstance(operation, keras.layers.InputLayer)
+def _maker(tensor: Any) -> KerasNode:
+    is_input = isinstance(operation_of(tensor), keras.layers.InputLayer)
     require(not is_input, f"{tensor.name} is not among the inputs")
-    return operation._inbound_nodes[index]
+    return node_of(tensor)
 
 
 def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatModel:
@@ -174,7 +174,7 @@ def _names(tensors: Any) -> list[str]:
     if isinstance(tensors, dict) and len(tensors) == len(flat):
         keys = {id(tensor): key for key, tensor in tensors.items()}
         return [keys[id(tensor)] for tensor in flat]
-    return [tensor._keras_history.operation.name for tensor in flat]
+    return [operation_of(tensor).name for tensor in flat]
 
 
 def _chain_of(model: Any, input_shape: Any) -> tuple[Any, list[KerasLayer]]:

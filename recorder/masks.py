@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from nntr.errors import InputError, require
 from recorder.framework import keras
+from recorder.keras_private import node_of, stock_operation_name
 
 NOT_PADDING = "the argument mask, unless it is that of an earlier Embedding or Masking layer"
 # Operations that change a mask's type or its last axis, but not which steps are real.
@@ -44,17 +45,17 @@ def read_mask(mask: Any, numbers: dict[int, int]) -> GivenMask:
 def _real_steps(mask: Any, numbers: dict[int, int]) -> GivenMask:
     """Of a tensor (batch, time, features), a step is real if any of its features is true."""
     require(isinstance(mask, keras.KerasTensor) and len(mask.shape) in (2, 3), NOT_PADDING)
-    operation, index, _ = mask._keras_history
-    require(type(operation).__module__.startswith("keras.src.ops"), NOT_PADDING)
-    kind, arguments = type(operation).__name__, operation._inbound_nodes[index].arguments
-    operands = keras.tree.flatten([arguments.args, arguments.kwargs])
+    node = node_of(mask)
+    kind = stock_operation_name(node.operation)
+    require(kind, NOT_PADDING)
+    operands = keras.tree.flatten([node.args, node.kwargs])
     if kind in ("OnesLike", "ZerosLike"):
         return GivenMask(all_real=kind == "OnesLike")
     if kind == "NotEqual":
         x, value = operands
         require(id(x) in numbers and isinstance(value, int | float), NOT_PADDING)
         return GivenMask((Padding(numbers[id(x)], float(value)),))
-    require(keras.tree.flatten(getattr(operation, "axis", -1)) in ([-1], [2]), NOT_PADDING)
+    require(keras.tree.flatten(getattr(node.operation, "axis", -1)) in ([-1], [2]), NOT_PADDING)
     if kind in _CARRIERS:
         parts = operands[:1]
     elif kind in _UNIONS:

@@ -39,6 +39,7 @@ def operation_name(entry: Entry) -> str:
         return str(entry["config"]["function"])
     # In an .h5 file no module is named, but only a layer says whether it is trainable.
     bare = "module" not in entry and "trainable" not in entry["config"]
+    # These are spellings in files, which stay whatever the installed Keras calls its modules.
     stock = str(entry.get("module")).startswith(("keras.src.ops", "keras.ops"))
     name = str(entry["class_name"])
     return name if stock or (bare and name in (*_FUNCTIONS, *_NAMED_LIKE_LAYERS)) else ""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from recorder.framework import Tensor, keras, tf
+from recorder.keras_private import rmsprop_momentum, rmsprop_velocity
 
 
 class TorchAdam(keras.optimizers.Adam):
@@ -22,13 +23,13 @@ class EpsilonOutsideRMSprop(keras.optimizers.RMSprop):
     """RMSprop as in PyTorch and in Keras before 2.11."""
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
-        velocity = self._velocities[index]
+        velocity = rmsprop_velocity(self, variable)
         self.assign(velocity, self.rho * velocity + (1 - self.rho) * tf.square(gradient))
         step = learning_rate * gradient / (tf.sqrt(velocity) + self.epsilon)
         if self.momentum:
-            self.assign(self._momentums[index], self.momentum * self._momentums[index] + step)
-            step = self._momentums[index]
+            momentum = rmsprop_momentum(self, variable)
+            self.assign(momentum, self.momentum * momentum + step)
+            step = momentum
         self.assign_sub(variable, step)
 
 

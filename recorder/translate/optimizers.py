@@ -7,6 +7,7 @@ from nntr.spec import model
 from nntr.spec.basic import EmbeddingSpec
 from recorder import oracles
 from recorder.framework import keras
+from recorder.keras_private import excludes_from_weight_decay
 from recorder.translate.plan import Plan
 
 STARTS_AFRESH = "The optimizer starts afresh: a trace holds no optimizer state."
@@ -33,7 +34,6 @@ STOCK_OPTIMIZERS: dict[str, Any] = {
     kind.__name__.lower(): kind for kind in _SECTIONS if kind.__module__.startswith("keras.")
 }
 SCHEDULES = ("ExponentialDecay", "InverseTimeDecay")
-_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 _INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
 
 
@@ -55,7 +55,7 @@ def translate_optimizer(optimizer: Any) -> tuple[model.OptimizerSpec, Any]:
             require(
                 option in (*options, *_INERT) or not value, f"{option}={value} is not implemented"
             )
-        excludes = any(getattr(optimizer, name, None) for name in _EXCLUSIONS)
+        excludes = excludes_from_weight_decay(optimizer)
         require(not excludes, "exclude_from_weight_decay is not implemented")
         keys = {
             key: config[option] for option, key in options.items() if config[option] is not None
