@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nntr
-from nntr.errors import Diverged
+from nntr.errors import Diverged, InputError
 from recorder import record
 from recorder.cases import CASES, record_case
 from recorder.framework import keras
@@ -47,6 +47,43 @@ def test_built_layers_keep_their_weights_and_the_callers_objects_stay_as_they_we
     for now, then in zip(built.get_weights(), before, strict=True):
         np.testing.assert_array_equal(now, then)
     assert not (fresh.built or optimizer.built or built.states[0].numpy().any())
+
+
+def frozen_afterwards(layer):
+    layer.trainable = False
+    return layer
+
+
+WRAPPERS = {
+    "wrapper made frozen": (lambda: layers.Bidirectional(layers.GRU(6), trainable=False), True),
+    "loop made frozen": (lambda: layers.RNN(layers.GRUCell(6), trainable=False), True),
+    "layer made frozen": (lambda: layers.Bidirectional(layers.GRU(6, trainable=False)), False),
+    "frozen afterwards": (lambda: frozen_afterwards(layers.Bidirectional(layers.GRU(6))), False),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_frozen_wrapper_trains_as_in_train_on_batch(name, tmp_path):
+    make, learns = WRAPPERS[name]
+    wrapper = make()
+    model = keras.Sequential(small(wrapper, layers.Dense(2)))
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    made = record(model, tmp_path / "case", iteration=3)
+    before, losses = wrapper.get_weights()[0], []
+    for _ in range(3):
+        model.reset_metrics()
+        losses.append(model.train_on_batch(made.x[0], made.y[0]))
+    assert (wrapper.get_weights()[0] != before).any() == learns
+    np.testing.assert_allclose(made.losses, losses, rtol=1e-4, atol=1e-6)
+    nntr.assert_parity(made.info)
+
+
+def test_a_wrapper_with_one_frozen_weight_is_refused(tmp_path):
+    wrapper = layers.Bidirectional(layers.GRU(6), trainable=False)
+    model = keras.Sequential(small(wrapper))
+    wrapper.weights[0].trainable = False
+    with pytest.raises(InputError, match="freezing only some of its weights"):
+        record(model, tmp_path / "case")
 
 
 def test_the_seed_decides_the_run(tmp_path):

@@ -28,6 +28,7 @@ from recorder.translate.options import (
     NESTED,
     PENALTY_FACTORS,
     nested,
+    trains,
 )
 
 _STOCK_CLASSES = {
@@ -130,10 +131,9 @@ class Factory:
 
     def _trains(self, layer: Any, own_flag: bool) -> bool:
         """A wrapper's own flag counts in Keras 2. In Keras 3, only the inner layer's does."""
-        inner = nested(layer).values()
-        if not inner or (self.version.major == 2 and not own_flag):
+        if not nested(layer) or (self.version.major == 2 and not own_flag):
             return own_flag
-        return any(each.trainable for each in inner)
+        return trains(layer)
 
     def _argument(self, option: str, value: Any) -> Any:
         refusal = f"{option}={label(value)}"

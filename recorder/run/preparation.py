@@ -30,6 +30,7 @@ from recorder.translate.model import (
     translate_layers,
 )
 from recorder.translate.optimizers import STARTS_AFRESH, note_sparse_gradients, translate_optimizer
+from recorder.translate.options import trains
 from recorder.translate.plan import Value
 
 DEFAULT_RATE = 0.01
@@ -188,7 +189,7 @@ class Setup:
                 with located(layer.name), keras_errors():
                     replica.set_weights(layer.get_weights())
                 alike = all(
-                    w.trainable == layer.trainable
+                    w.trainable == trains(layer)
                     for w, t in zip(layer.weights, replica.weights)
                     if t.trainable
                 )

@@ -97,6 +97,12 @@ def nested(layer: KerasLayer) -> dict[str, KerasLayer]:
     return {option: getattr(layer, option) for option in NESTED if option in layer.get_config()}
 
 
+def trains(layer: KerasLayer) -> bool:
+    """Keras 3 goes by the innermost layer: a wrapper made with trainable=False freezes nothing."""
+    inner = nested(layer).values()
+    return any(map(trains, inner)) if inner else layer.trainable
+
+
 def replicate(layer: KerasLayer, **changes: Any) -> KerasLayer:
     """A new layer of the same class and options, unbuilt and without Keras's dropout."""
     config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
