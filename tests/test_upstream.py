@@ -9,7 +9,7 @@ import pytest
 import nntr
 from nntr.layers import LAYERS
 from nntr.spec.recurrent import SRUCellSpec, SRUSpec
-from tests.support import GOLDENS, assert_refused, run
+from tests.support import DATA, GOLDENS, assert_refused, run
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ CAUSES = {
 }
 
 
-def test_nntrainers_traces_are_passed_or_located_and_named(data):
-    folder = data / "nntrainer-traces"
+def test_nntrainers_traces_are_passed_or_located_and_named():
+    folder = DATA / "nntrainer-traces"
     named = set()
     for name, entry in json.loads((folder / "index.json").read_text())["files"].items():
         results = [nntr.verify(folder / name, ini=folder / entry["ini"])]
