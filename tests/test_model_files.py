@@ -22,7 +22,7 @@ from recorder.framework import keras
 from recorder.run.capture import Capture
 from recorder.run.preparation import RecordOptions, Setup
 from recorder.translate.context import Dialect
-from tests.support import BIN, assert_refused, keras_model, run
+from tests.support import BIN, ROOT, assert_refused, keras_model, run
 
 PUBLISHED = {
     "autoencoder_lstm_k3140.keras": [],
@@ -344,11 +344,11 @@ def test_no_code_in_a_file_runs_and_all_refusals_come_at_once(saved, tmp_path):
         layers[2]["config"]["units"] = planted
         layers += [planted, {"class_name": "Lambda", "config": {"name": "fn", "function": "x"}}]
 
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     command = BIN / "nntr-record"
     done = run(command, edited(saved, tmp_path, edit), "-o", tmp_path / "g", env=environment)
     assert_refused(
-        done, "gru: activation=Dense", "head: units=", "own: planted.Dense", "fn: Lambda"
+        done, "gru: activation=planted.Dense", "head: units=", "own: planted.Dense", "fn: Lambda"
     )
     assert not marker.exists()
 
