@@ -13,13 +13,12 @@ from nntr.command import FILE, force_option, run
 from nntr.errors import InputError, located, require, unknown
 from nntr.trace.base import Array
 from nntr.users_code import import_name, users_code
-from recorder.batches import read_batch
 from recorder.files.saved import MALFORMED, Saved, open_saved
-from recorder.ownership import golden_paths
 from recorder.quiet import quietly
+from recorder.run.batches import read_batch
+from recorder.run.ownership import golden_paths
 
 POSITIVE = click.IntRange(min=1)
-_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 
 
 @click.command("nntr-record", context_settings={"help_option_names": ["-h", "--help"]})
@@ -66,7 +65,7 @@ def nntr_record(
     arrays = read_batch(data, sizes["batch"]) if data else {}
     losses = [name.strip() for name in loss.split(",")] if loss else None
     with quietly():
-        from recorder.recording import record
+        from recorder.run.recording import record
 
         with located(model):
             keywords = _model_keywords(
@@ -117,15 +116,15 @@ def _model_keywords(
 
 
 def _optimizer(text: str | None) -> Any:
-    from recorder.framework import keras
+    from recorder.translate.optimizers import STOCK_OPTIMIZERS
 
     if not text:
         return None
     name, _, rate = text.lower().partition(":")
-    if name.strip() not in _OPTIMIZERS:
-        raise unknown("optimizer", name, _OPTIMIZERS)
+    if name.strip() not in STOCK_OPTIMIZERS:
+        raise unknown("optimizer", name, STOCK_OPTIMIZERS)
     with located(f"--optimizer {text}", ValueError):
-        return getattr(keras.optimizers, _OPTIMIZERS[name.strip()])(*[float(rate)] if rate else [])
+        return STOCK_OPTIMIZERS[name.strip()](*[float(rate)] if rate else [])
 
 
 @contextmanager

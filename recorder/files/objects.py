@@ -8,8 +8,6 @@ from typing import Any
 from nntr.errors import InputError, require
 from recorder import oracles
 from recorder.files.description import (
-    IDLE_OPTIONS,
-    OFF_OPTIONS,
     Entry,
     class_name,
     dtype_name,
@@ -21,15 +19,28 @@ from recorder.files.description import (
 from recorder.files.saved import Version
 from recorder.files.versions import ACTIVATIONS_SINCE, OLD_HARD_SIGMOID, Config, modernize
 from recorder.framework import keras
+from recorder.translate.allow_list import OFF, OPTION_RULES
 from recorder.translate.context import TRANSLATIONS, keras_errors
 from recorder.translate.model import problems
-from recorder.translate.options import ACTIVATION_OPTIONS, ACTIVATIONS, NESTED, nested
+from recorder.translate.options import (
+    ACTIVATION_OPTIONS,
+    INI_ACTIVATIONS,
+    NESTED,
+    PENALTY_FACTORS,
+    nested,
+    trains,
+)
 
-_LAYERS = {kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")}
+_STOCK_CLASSES = {
+    kind.__name__: kind for kind in TRANSLATIONS if kind.__module__.startswith("keras.")
+}
 # Keras's own names only. In a file, any other name is a function of the user's.
-_ACTIVATIONS = {f.__name__: f for f in ACTIVATIONS if f.__module__.startswith("keras.")}
-_ACTIVATIONS |= {"swish": keras.activations.silu, OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2}
-_PENALTIES = {"L1": ("l1",), "L2": ("l2",), "L1L2": ("l1", "l2")}
+_SAVED_ACTIVATIONS = {f.__name__: f for f in INI_ACTIVATIONS if f.__module__.startswith("keras.")}
+_SAVED_ACTIVATIONS |= {
+    "swish": keras.activations.silu,
+    OLD_HARD_SIGMOID: oracles.hard_sigmoid_keras2,
+}
+_PENALTIES = {kind.__name__: factors for kind, factors in PENALTY_FACTORS.items()}
 _OLD_NORMALIZATION = {"fused_axes", "sample_variance"}  # options that versions.py adds
 
 
@@ -82,12 +93,12 @@ class Factory:
 
     def _construct(self, entry: Entry) -> Any:
         name = class_name(entry)
-        require(name in _LAYERS, name)
+        require(name in _STOCK_CLASSES, name)
         options = self.options(entry)
         unknown = self.dtype_problems(options.pop("dtype", None))
         if unknown:
             options.pop("quantization_config", None)  # which would only say it again
-        kind: Any = _LAYERS[name]
+        kind: Any = _STOCK_CLASSES[name]
         accepted = {*inspect.signature(kind.__init__).parameters, "name"} - {"self", "kwargs"}
         if name == "BatchNormalization" and options.keys() & _OLD_NORMALIZATION:
             kind = oracles.Keras2BatchNormalization
@@ -96,18 +107,19 @@ class Factory:
             accepted.add("zero_output_for_mask")  # LSTM, GRU and SimpleRNN take it in **kwargs
         keywords: Config = {}
         for option, value in options.items():
+            rule = OPTION_RULES.get(option)
             if option.endswith("_constraint"):
                 self.constraints |= {label(value)} if value else set()
             elif option.endswith("_initializer"):  # the file has the weights
                 keywords |= {option: "zeros"} if option in accepted else {}
-            elif option in (*IDLE_OPTIONS, "batch_shape", "trainable"):
+            elif option in ("batch_shape", "trainable") or (rule and rule.skipped_in_files):
                 continue
             elif option in accepted:
                 try:
                     keywords[option] = self._argument(option, value)
                 except InputError as error:
                     unknown.append(str(error))
-            elif value or option not in OFF_OPTIONS:
+            elif value or rule is not OFF:
                 unknown.append(f"{label(option)}={label(value)}")
         require(not unknown, ", ".join(unknown))
         keywords["name"] = str(keywords.get("name", name)).replace("/", "_")
@@ -119,10 +131,9 @@ class Factory:
 
     def _trains(self, layer: Any, own_flag: bool) -> bool:
         """A wrapper's own flag counts in Keras 2. In Keras 3, only the inner layer's does."""
-        inner = nested(layer).values()
-        if not inner or (self.version.major == 2 and not own_flag):
+        if not nested(layer) or (self.version.major == 2 and not own_flag):
             return own_flag
-        return any(each.trainable for each in inner)
+        return trains(layer)
 
     def _argument(self, option: str, value: Any) -> Any:
         refusal = f"{option}={label(value)}"
@@ -134,10 +145,10 @@ class Factory:
         if option in NESTED or (option in ACTIVATION_OPTIONS and rectifier):
             return self._construct(value)
         if option in ACTIVATION_OPTIONS:
-            require(isinstance(value, str) and value in _ACTIVATIONS, refusal)
+            require(isinstance(value, str) and value in _SAVED_ACTIVATIONS, refusal)
             known = self.version.number >= ACTIVATIONS_SINCE.get(value, ())
             require(known, f"{refusal}, a function that this version of Keras did not have")
-            return _ACTIVATIONS[value]
+            return _SAVED_ACTIVATIONS[value]
         if option.endswith("_regularizer"):
             require(isinstance(value, dict) and class_name(value) in _PENALTIES, refusal)
             for key in unknown_keys(value["config"], _PENALTIES[class_name(value)]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nntr.errors import require
 from recorder.files.description import Entry, plain
-from recorder.files.nodes import Reference, SavedCall, flattened
+from recorder.files.nodes import SavedCall, SavedTensor, flattened
 from recorder.framework import keras
 
 ops = keras.ops
@@ -39,6 +39,7 @@ def operation_name(entry: Entry) -> str:
         return str(entry["config"]["function"])
     # In an .h5 file no module is named, but only a layer says whether it is trainable.
     bare = "module" not in entry and "trainable" not in entry["config"]
+    # These are spellings in files, which stay whatever the installed Keras calls its modules.
     stock = str(entry.get("module")).startswith(("keras.src.ops", "keras.ops"))
     name = str(entry["class_name"])
     return name if stock or (bare and name in (*_FUNCTIONS, *_NAMED_LIKE_LAYERS)) else ""
@@ -55,17 +56,17 @@ class Operation:
         if name not in ("Cast", "ConvertToTensor", "ZerosLike", "OnesLike"):
             self.options.pop("dtype", None)  # a dtype policy, which only layers obey
 
-    def apply(self, call: SavedCall, tensor: Callable[[Reference], Any]) -> list[Any]:
-        """`tensor` looks a reference up."""
+    def apply(self, call: SavedCall, tensor: Callable[[SavedTensor], Any]) -> list[Any]:
+        """`tensor` looks a SavedTensor up."""
 
         def resolved(value: Any) -> Any:
             if isinstance(value, list):
                 return [resolved(item) for item in value]
-            return tensor(value) if isinstance(value, Reference) else value
+            return tensor(value) if isinstance(value, SavedTensor) else value
 
         keywords = self.options | {k: v for k, v in call.keywords.items() if k != "name"}
         values = flattened([call.arguments, keywords])
-        simple = all(isinstance(value, Reference | int | float | str | None) for value in values)
+        simple = all(isinstance(value, SavedTensor | int | float | str | None) for value in values)
         require(simple and any(call.tensors()), "a call on a constant is not implemented")
         keywords = {key: resolved(value) for key, value in keywords.items()}
         return [self.function(*resolved(call.arguments), **keywords)]

@@ -7,28 +7,33 @@ from nntr.spec import model
 from nntr.spec.basic import EmbeddingSpec
 from recorder import oracles
 from recorder.framework import keras
-from recorder.plan import Plan
+from recorder.keras_private import excludes_from_weight_decay
+from recorder.translate.plan import Plan
 
 STARTS_AFRESH = "The optimizer starts afresh: a trace holds no optimizer state."
 _stock = keras.optimizers
-_COMMON = {
+_COMMON_KEYS = {
     "weight_decay": "decoupled_weight_decay",
     **{name: name for name in ("clipnorm", "global_clipnorm", "clipvalue")},
 }
-_SGD = {"momentum": "momentum", "nesterov": "nesterov"}
-_ADAM = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
-_RMSPROP = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
+_SGD_KEYS = {"momentum": "momentum", "nesterov": "nesterov"}
+_ADAM_KEYS = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon", "amsgrad": "amsgrad"}
+_RMSPROP_KEYS = {"rho": "rho", "momentum": "momentum", "epsilon": "epsilon"}
 # Keras's class -> (the section, INI keys by Keras's option, keys that the class implies)
-_KINDS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
-    _stock.SGD: (model.SGDSpec, _SGD, {}),
-    oracles.NntrainerSGD: (model.SGDSpec, _SGD, {}),
-    _stock.Adam: (model.AdamSpec, _ADAM, {}),
-    _stock.AdamW: (model.AdamSpec, _ADAM, {}),
-    oracles.TorchAdam: (model.AdamSpec, _ADAM, {"torch_ref": True}),
-    _stock.RMSprop: (model.RMSpropSpec, _RMSPROP, {}),
-    oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP, {"epsilon_outside": True}),
+_SECTIONS: dict[type, tuple[type[model.OptimizerSpec], dict[str, str], dict[str, Any]]] = {
+    _stock.SGD: (model.SGDSpec, _SGD_KEYS, {}),
+    oracles.NntrainerSGD: (model.SGDSpec, _SGD_KEYS, {}),
+    _stock.Adam: (model.AdamSpec, _ADAM_KEYS, {}),
+    _stock.AdamW: (model.AdamSpec, _ADAM_KEYS, {}),
+    oracles.TorchAdam: (model.AdamSpec, _ADAM_KEYS, {"torch_ref": True}),
+    _stock.RMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {}),
+    oracles.EpsilonOutsideRMSprop: (model.RMSpropSpec, _RMSPROP_KEYS, {"epsilon_outside": True}),
 }
-_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+# Keras's own among them, as a file or --optimizer may name them: "adamw" -> AdamW
+STOCK_OPTIMIZERS: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in _SECTIONS if kind.__module__.startswith("keras.")
+}
+SCHEDULES = ("ExponentialDecay", "InverseTimeDecay")
 _INERT = ("name", "learning_rate", "ema_momentum", "ema_overwrite_frequency", "layer_keys")
 
 
@@ -38,18 +43,19 @@ def translate_optimizer(optimizer: Any) -> tuple[model.OptimizerSpec, Any]:
         with located("optimizer", ValueError):
             optimizer = _stock.get(optimizer)
     kind = type(optimizer)
-    if kind not in _KINDS:
+    if kind not in _SECTIONS:
+        *others, last = (stock.__name__ for stock in STOCK_OPTIMIZERS.values())
         raise InputError(
-            f"the optimizer {kind.__name__} is not implemented; use SGD, Adam, AdamW or RMSprop"
+            f"the optimizer {kind.__name__} is not implemented; use {', '.join(others)} or {last}"
         )
-    section, options, implied = _KINDS[kind]
-    options, config = options | _COMMON, optimizer.get_config()
+    section, options, implied = _SECTIONS[kind]
+    options, config = options | _COMMON_KEYS, optimizer.get_config()
     with located(kind.__name__):
         for option, value in config.items():
             require(
                 option in (*options, *_INERT) or not value, f"{option}={value} is not implemented"
             )
-        excludes = any(getattr(optimizer, name, None) for name in _EXCLUSIONS)
+        excludes = excludes_from_weight_decay(optimizer)
         require(not excludes, "exclude_from_weight_decay is not implemented")
         keys = {
             key: config[option] for option, key in options.items() if config[option] is not None
@@ -81,10 +87,7 @@ def _rate_keys(rate: Any) -> dict[str, Any]:
         return {"learning_rate": float(rate)}
     name, config = rate["class_name"], rate["config"]
     stock = (rate.get("module") or "").startswith("keras.")
-    require(
-        stock and name in ("ExponentialDecay", "InverseTimeDecay"),
-        f"the schedule {name} is not implemented",
-    )
+    require(stock and name in SCHEDULES, f"the schedule {name} is not implemented")
     keys = {"learning_rate": float(config["initial_learning_rate"])}
     if name == "InverseTimeDecay":
         require(not config["staircase"], "InverseTimeDecay with staircase is not implemented")

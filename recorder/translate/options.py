@@ -1,16 +1,16 @@
-"""Read a Keras layer's options from an allow-list, and copy the layer."""
+"""Read a Keras layer's options, and make a replica of the layer."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from nntr.errors import require
 from recorder import oracles
-from recorder.framework import keras
+from recorder.framework import KerasLayer, keras
+from recorder.translate.allow_list import OFF, OPTION_RULES
 
-KerasLayer = Any
 _stock = keras.activations
 # Keras function -> (INI name, negative slope)
-ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
+INI_ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
     **{
         getattr(_stock, name): (name, None)
         for name in (
@@ -28,19 +28,20 @@ ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
 ACTIVATION_OPTIONS = ("activation", "recurrent_activation")
 DROPOUT_OPTIONS = ("dropout", "recurrent_dropout")
 NESTED = ("layer", "backward_layer", "cell")
-# Options that change neither the forward pass nor training, given the weights.
-_INERT = {"name", "trainable", "seed", "unroll", "use_cudnn", "implementation", "unit_forget_bias"}
-# Options that are accepted at this value only. Any other unknown option must be off.
-_FIXED = {"groups": 1, "center": True, "scale": True, "renorm_momentum": 0.99, "alpha": 1.0}
 _PENALTY_ROLES = {"kernel": "kernel", "embeddings": "kernel", "gamma": "kernel"}
 _PENALTY_ROLES |= {"recurrent": "recurrent", "bias": "bias", "beta": "bias"}
-_PENALTY_TYPES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
+# The regularizers that we implement, and the factors of each.
+PENALTY_FACTORS = {
+    keras.regularizers.L1: ("l1",),
+    keras.regularizers.L2: ("l2",),
+    keras.regularizers.L1L2: ("l1", "l2"),
+}
 
 
 def _described(function: Any) -> tuple[str, float | None] | None:
     """An activation may also be a rectifier layer, as in Dense(activation=LeakyReLU(0.1))."""
     if type(function) not in (keras.layers.LeakyReLU, keras.layers.ReLU):
-        return ACTIVATIONS.get(function)
+        return INI_ACTIVATIONS.get(function)
     if vars(function).get("max_value") is not None or vars(function).get("threshold"):
         return None
     slope = float(function.negative_slope)
@@ -81,11 +82,11 @@ def refusals(layer: KerasLayer, translated: tuple[str, ...]) -> Iterator[str]:
             if layer.dtype_policy.name != "float32":
                 yield f"dtype={layer.dtype_policy.name}"
         elif role != option and role in _PENALTY_ROLES and value:
-            if type(getattr(layer, option)) not in _PENALTY_TYPES:
+            if type(getattr(layer, option)) not in PENALTY_FACTORS:
                 yield f"{option}={type(getattr(layer, option)).__name__}"
-        elif option in (*translated, *_INERT, *DROPOUT_OPTIONS) or option.endswith("_initializer"):
+        elif option in translated or option.endswith("_initializer"):
             continue
-        elif value != _FIXED[option] if option in _FIXED else value:
+        elif not OPTION_RULES.get(option, OFF).allows(value):
             yield f"{option}={value.get('class_name', value) if isinstance(value, dict) else value}"
 
 
@@ -96,12 +97,18 @@ def nested(layer: KerasLayer) -> dict[str, KerasLayer]:
     return {option: getattr(layer, option) for option in NESTED if option in layer.get_config()}
 
 
-def copy(layer: KerasLayer, **changes: Any) -> KerasLayer:
+def trains(layer: KerasLayer) -> bool:
+    """Keras 3 goes by the innermost layer: a wrapper made with trainable=False freezes nothing."""
+    inner = nested(layer).values()
+    return any(map(trains, inner)) if inner else layer.trainable
+
+
+def replicate(layer: KerasLayer, **changes: Any) -> KerasLayer:
     """A new layer of the same class and options, unbuilt and without Keras's dropout."""
     config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}
     config |= {key: getattr(layer, key) for key in ACTIVATION_OPTIONS if key in config}
     config |= {key: None for key in config if key.endswith("_constraint")}  # refused, or dropped
     config |= {key: 0.0 for key in DROPOUT_OPTIONS if key in config}
-    config |= {key: copy(part) for key, part in nested(layer).items()}
+    config |= {key: replicate(part) for key, part in nested(layer).items()}
     return type(layer)(**config | changes)

@@ -16,12 +16,11 @@ from nntr.spec.ini_reader import parse_ini
 from nntr.spec.ini_writer import format_ini
 from nntr.spec.model import Model, Settings
 from nntr.trace.base import Array
-from recorder import data
-from recorder.batches import read_batch
 from recorder.calls import FlatModel
 from recorder.framework import keras
-from recorder.plan import Value
-from recorder.shapes import input_shapes
+from recorder.run import data
+from recorder.run.batches import read_batch
+from recorder.run.shapes import input_shapes
 from recorder.translate.context import Context, Dialect, keras_errors
 from recorder.translate.losses import Choice, add_loss, choose, per_output
 from recorder.translate.model import (
@@ -31,6 +30,8 @@ from recorder.translate.model import (
     translate_layers,
 )
 from recorder.translate.optimizers import STARTS_AFRESH, note_sparse_gradients, translate_optimizer
+from recorder.translate.options import trains
+from recorder.translate.plan import Value
 
 DEFAULT_RATE = 0.01
 
@@ -183,19 +184,19 @@ class Setup:
 
     def _set_weights(self) -> None:
         kept: set[int] = set()
-        for layer, twin in self.context.twins.values():
+        for layer, replica in self.context.replicas.values():
             if layer.built and self.options.keep_weights:
                 with located(layer.name), keras_errors():
-                    twin.set_weights(layer.get_weights())
+                    replica.set_weights(layer.get_weights())
                 alike = all(
-                    w.trainable == layer.trainable
-                    for w, t in zip(layer.weights, twin.weights)
+                    w.trainable == trains(layer)
+                    for w, t in zip(layer.weights, replica.weights)
                     if t.trainable
                 )
                 require(
                     alike, f"{layer.name}: freezing only some of its weights is not implemented"
                 )
-                kept.update(map(id, twin.weights))
+                kept.update(map(id, replica.weights))
         for name, step in self.plan.steps.items():
             declared = self.graph.node(name).declared.values()
             for weight, (variable, _) in zip(declared, step.weights):
