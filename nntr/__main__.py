@@ -1,3 +1,3 @@
-from nntr.cli import main
+from nntr.ui.cli import main
 
 main()

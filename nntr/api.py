@@ -11,9 +11,9 @@ from nntr.options import VerifyOptions
 from nntr.parity.allowance import Tolerance
 from nntr.parity.results import Result
 from nntr.parity.verdict import Verdict, judge
-from nntr.report import report
 from nntr.trace.base import Trace
 from nntr.trace.files import PathLike, TraceSource, load
+from nntr.ui.report import report
 
 __all__ = ["Layer", "Result", "assert_parity", "examine", "load", "verify"]
 

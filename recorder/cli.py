@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from nntr import limits
-from nntr.command import FILE, force_option, run
 from nntr.errors import InputError, located, require, unknown
 from nntr.trace.base import Array
+from nntr.ui.command import FILE, force_option, run
 from nntr.users_code import import_name, users_code
 from recorder.files.saved import MALFORMED, Saved, open_saved
 from recorder.quiet import quietly

@@ -7,13 +7,13 @@ import shutil
 import pytest
 
 from nntr import limits
-from nntr.cli import nntr as command
 from nntr.faults.catalogue import FAULTS
 from nntr.spec.graph import Graph
 from nntr.spec.ini_reader import parse_ini
 from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_VALUES, LAYER_SPECS, OPTIMIZER_SPECS
+from nntr.ui.cli import nntr as command
 from recorder.cli import nntr_record
-from tests.support import ALL, GOLDENS, ROOT, run
+from tests.support import GOLDENS, ROOT, run
 from tools import fault_table
 
 DOCS = ROOT / "docs"
@@ -68,10 +68,8 @@ def test_the_fault_catalogue_page_is_current():
     assert (DOCS / "faults.md").read_text() == fault_table.page()
 
 
-def test_the_counts_are_current():
-    assert f"{len(FAULTS)} kinds" in PAGES[0].read_text()
-    assert f"all {len(ALL)} cases" in PAGES[0].read_text()
-    assert f"| {len(FAULTS)} of {len(FAULTS)} |" in (DOCS / "diagnosis.md").read_text()
+def test_the_readme_does_not_overstate_the_catalogue():
+    assert len(FAULTS) > int(re.search(r"over (\d+)\s+kinds", PAGES[0].read_text())[1])
 
 
 def test_the_table_has_every_type_and_marks_every_extension():

@@ -8,7 +8,7 @@ import pytest
 
 import nntr
 from examples.pytorch.port import train
-from nntr.report import report
+from nntr.ui.report import report
 from recorder import record
 from recorder.framework import keras
 from tests.support import DATA, GOLDENS, arrays, assert_refused, copy_golden, revealing, run

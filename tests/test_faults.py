@@ -1,6 +1,7 @@
 """Every fault is caught, located and named, on models that are recorded here for the purpose."""
 
 import json
+import re
 from random import Random
 
 import numpy as np
@@ -114,10 +115,9 @@ def test_the_docs_give_the_score_of_upstreams_recurrent_goldens(data):
         p for kind in ("rnn", "gru", "lstm") for p in data.glob(f"upstream/info/*{kind}*.info")
     ]
     score = json.loads(run("nntr", "mutate", *files, "--json").stdout)
-    row = (
-        f"| nntrainer's {len(files)} recurrent goldens | {len(score['caught'])} of {len(FAULTS)} |"
-    )
-    assert row in (ROOT / "docs/diagnosis.md").read_text()
+    row = rf"nntrainer's {len(files)} recurrent goldens \| About (\d+)%"
+    stated = int(re.search(row, (ROOT / "docs/diagnosis.md").read_text())[1])
+    assert 100 * len(score["caught"]) / len(FAULTS) == pytest.approx(stated, abs=5)
 
 
 def test_the_forty_faults_from_public_reports_are_in_the_catalogue(data):

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import nntr
 from nntr.errors import Diverged
-from nntr.report import report
+from nntr.ui.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
 

@@ -14,7 +14,7 @@ import nntr
 from nntr.atomic import replacing
 from nntr.parity.allowance import Policy
 from nntr.parity.distances import distances, magnitudes
-from nntr.report import report
+from nntr.ui.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import nntr
 from nntr.errors import Diverged
-from nntr.report import report
+from nntr.ui.report import report
 from recorder.quiet import quietly
 from tools.parallel import in_shares
 

@@ -79,20 +79,27 @@ class _Diagnosis:
         if not trial.is_telling():
             few = "Too few values are wrong, by too little, to tell faults apart."
             return self._give_up(phase, layers, few)
+        failed = self._account_for(trial, phase, layers)
+        hidden_training = trial.first and self.evidence.at(trial.first).borrowed
+        if failed is not None and hidden_training and not self.tried_own_training:
+            # Right at first and wrong later, with no weights shown: it may be training wrongly.
+            failed = self._account_for(Trial(self.verdict, keys, own_training=True), phase, layers)
+            self.tried_own_training, self.trains_wrongly = True, failed is None
+        if failed is not None:
+            self._give_up(phase, layers, _evidence(trial, failed))
+        return None
+
+    def _account_for(self, trial: Trial, phase: Phase, layers: list[str]) -> Search | None:
+        """By faults that are named already, or by new ones. Returns the search if it failed."""
         if earlier := self._follows_from_earlier(trial):
             earlier.layers.update(layers)
             earlier.phases.extend({phase} - set(earlier.phases))
             return None
-
         search, matches = self._search(trial, phase, layers[0])
-        hidden_training = trial.first and self.evidence.at(trial.first).borrowed
-        if not matches and hidden_training and not self.tried_own_training:
-            # Right at first and wrong later, with no weights shown: it may be training wrongly.
-            search, matches = self._search(Trial(self.verdict, keys, True), phase, layers[0])
-            self.tried_own_training, self.trains_wrongly = True, bool(matches)
         if not matches:
-            return self._give_up(phase, layers, _evidence(trial, search))
-        return self.explanations.append(_Explanation(matches, set(layers), [phase]))
+            return search
+        self.explanations.append(_Explanation(matches, set(layers), [phase]))
+        return None
 
     def _relevant(self, trial: Trial) -> list[_Explanation]:
         involved = {node.name for node in trial.scope.nodes} | {OPTIMIZER}

@@ -11,7 +11,7 @@ from nntr.api import examine
 from nntr.candidates import candidate_for
 from nntr.errors import InputError, NotApplicable
 from nntr.options import VerifyOptions
-from nntr.report import count, coverage, report, some
+from nntr.ui.report import count, coverage, report, some
 
 SCOPE = "nntr"  # the property of a golden's test, in the JUnit file too, that says what was judged
 

@@ -29,8 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
             if values[name] is not None and _is_typed(config, f"--nntr-{name}"):
                 raise pytest.UsageError(f"--nntr-{name} needs goldens: name them with --nntr")
         return
-    from nntr.pytest_suite import GoldenSuite
     from nntr.trace.files import find_goldens
+    from nntr.ui.pytest_suite import GoldenSuite
 
     try:
         goldens = find_goldens((config.invocation_params.dir / path).resolve() for path in named)

@@ -9,13 +9,13 @@ import msgspec
 
 from nntr.api import examine
 from nntr.candidates import candidate_for
-from nntr.command import BAD_INPUT, FILE, complain, force_option, run
 from nntr.errors import InputError, NotApplicable, require
 from nntr.options import FLAGS, typed_options
 from nntr.parity.results import EXIT_STATUS, Result
 from nntr.parity.verdict import Verdict
-from nntr.report import count, remarks, report, summary
 from nntr.trace.files import find_goldens, load
+from nntr.ui.command import BAD_INPUT, FILE, complain, force_option, run
+from nntr.ui.report import count, remarks, report, summary
 
 Command = Callable[..., Any]
 paths_argument = click.argument("paths", nargs=-1, required=True, type=FILE, metavar="PATH...")
@@ -45,7 +45,7 @@ def nntr() -> None:
     """
 
 
-@nntr.command()
+@nntr.ui.command()
 @paths_argument
 @click.option(
     "--candidate",
@@ -72,7 +72,7 @@ def verify(
     require(not sources or len(goldens) == 1, "--candidate needs exactly one golden")
     candidate = candidate_for(sources[0] if sources else None, options)
     if plot:
-        from nntr import plotting
+        from nntr.ui import plotting
 
         plotting.check_target(plot, force)
     results: list[Result] = []
@@ -119,15 +119,15 @@ def verify(
     return status
 
 
-@nntr.command()
+@nntr.ui.command()
 @click.argument("golden", type=FILE)
 @flags("ini")
 @click.option("--export", "target", type=FILE, help="Write the tensors to this .npz or .h5 file.")
 @force_option
 def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) -> None:
     """List every tensor's address, shape, byte offset and range."""
-    from nntr.listing import listing
     from nntr.trace.named import export
+    from nntr.ui.listing import listing
 
     trace = load(golden, ini)
     if target:
@@ -138,7 +138,7 @@ def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) ->
             click.echo(block)
 
 
-@nntr.command()
+@nntr.ui.command()
 @paths_argument
 @flags("ini")
 @json_option

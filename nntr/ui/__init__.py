@@ -1,0 +1,1 @@
+"""What users see: the command, the report, the plot and the pytest plugin."""
