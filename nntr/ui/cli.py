@@ -45,7 +45,7 @@ def nntr() -> None:
     """
 
 
-@nntr.ui.command()
+@nntr.command()
 @paths_argument
 @click.option(
     "--candidate",
@@ -119,7 +119,7 @@ def verify(
     return status
 
 
-@nntr.ui.command()
+@nntr.command()
 @click.argument("golden", type=FILE)
 @flags("ini")
 @click.option("--export", "target", type=FILE, help="Write the tensors to this .npz or .h5 file.")
@@ -138,7 +138,7 @@ def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) ->
             click.echo(block)
 
 
-@nntr.ui.command()
+@nntr.command()
 @paths_argument
 @flags("ini")
 @json_option
