@@ -1,6 +1,8 @@
 """A Keras model as a flat list of layer calls, with nested models opened up."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial, reduce
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from recorder.masks import read_mask
 from recorder.ordering import in_running_order
 
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
+_NESTED_MASK = "the argument mask of a nested model"
 
 
 class Call(NamedTuple):
@@ -18,6 +21,7 @@ class Call(NamedTuple):
     inputs: list[int]  # tensors by number: x, then any states
     outputs: list[int]
     keywords: dict[str, Any]  # those that are no inputs; a mask is a GivenMask
+    problems: tuple[str, ...] = ()  # what no translation can take: a constant, or a strange mask
 
 
 class Source(NamedTuple):
@@ -30,7 +34,7 @@ class Source(NamedTuple):
 
 
 class FlatModel:
-    """Calls are in an order that can be run. The caller's layers are read, never called."""
+    """Calls are in an order that can be run. Only `run` calls the caller's layers."""
 
     def __init__(self, inputs: list[Any]) -> None:
         self._numbers = count()
@@ -47,6 +51,7 @@ class FlatModel:
         self.outputs: list[int] = []
         self.input_names = [source.name for source in self.sources]
         self.output_names: list[str] = []
+        self.run: Callable[[list[Any]], object]  # calls the model itself on real tensors
 
     def consumers(self, tensor: int) -> list[KerasLayer]:
         return [call.layer for call in self.calls if tensor in call.inputs]
@@ -63,11 +68,19 @@ class FlatModel:
     ) -> list[int]:
         numbers = {id(x): number for x, number in zip(inputs, tensors)}
         for node in _nodes(outputs, set(numbers)):
-            arguments, others = _split_arguments(node)
+            arguments, others, problems = _split_arguments(node)
             given = [numbers[id(x)] for x in arguments]
             if "mask" in others:
-                others["mask"] = _given_mask(node.operation, others["mask"], numbers)
-            made = self._call(node.operation, given, len(node.outputs), keywords | others)
+                try:
+                    require(not isinstance(node.operation, keras.Model), _NESTED_MASK)
+                    others["mask"] = read_mask(others["mask"], numbers)
+                except InputError as error:
+                    problems.append(str(error))
+            if problems:  # even a nested model is then one call, which is not opened up
+                made = [next(self._numbers) for _ in node.outputs]
+                self.calls.append(Call(node.operation, given, made, others, tuple(problems)))
+            else:
+                made = self._call(node.operation, given, len(node.outputs), keywords | others)
             numbers |= {id(y): number for y, number in zip(node.outputs, made)}
         return [numbers[id(y)] for y in outputs]
 
@@ -84,35 +97,33 @@ class FlatModel:
         return self.calls[-1].outputs
 
 
-def _given_mask(layer: KerasLayer, mask: Any, numbers: dict[int, int]) -> Any:
-    try:
-        require(not isinstance(layer, keras.Model), "the argument mask of a nested model")
-        return read_mask(mask, numbers)
-    except InputError as error:
-        raise InputError(f"not implemented: {layer.name}: {error}") from error
-
-
 def _is_functional(layer: KerasLayer) -> bool:
     return isinstance(layer, keras.Function) and type(layer).__module__.startswith("keras.")
 
 
-def _split_arguments(node: KerasNode) -> tuple[list[Any], dict[str, Any]]:
-    """A call's tensors, and its other keywords. A mask that Keras passed is left out."""
+def _split_arguments(node: KerasNode) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """A call's tensors, other keywords and problems. A mask that Keras passed is left out."""
     positional = dict(zip(inspect.signature(node.operation.call).parameters, node.args))
     named = {name: positional[name] for name in ("mask", "training") if name in positional}
     keywords = named | node.kwargs
     keywords = {k: v for k, v in keywords.items() if keras.tree.flatten(v) != [None]}
     given = [x for x in node.args if not any(x is value for value in named.values())]
     given += [keywords.pop(name) for name in TENSOR_KEYWORDS if name in keywords]
-    if isinstance(given[0], dict) and _is_functional(node.operation):
+    if given and isinstance(given[0], dict) and _is_functional(node.operation):
         given[0] = [given[0][name] for name in _names(node.operation.input)]
     tensors = [x for x in keras.tree.flatten(given) if x is not None]
-    symbolic = all(isinstance(x, keras.KerasTensor) for x in tensors)
-    require(symbolic, f"{node.operation.name} is called on a constant, which is not implemented")
+    problems = [] if all(map(_is_symbolic, tensors)) else ["it is called on a constant"]
+    # Such as an attention's `value`. Only an opaque layer has them.
+    tensors += keras.tree.flatten([v for name, v in keywords.items() if not name.endswith("mask")])
+    tensors = list(filter(_is_symbolic, tensors))
     own_masks = {id(mask_of(x)) for x in tensors} | {id(None)}
     if all(id(mask) in own_masks for mask in keras.tree.flatten(keywords.get("mask"))):
         keywords.pop("mask", None)
-    return tensors, keywords
+    return tensors, keywords, problems
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, keras.KerasTensor)
 
 
 def _nodes(outputs: list[Any], known: set[int]) -> list[KerasNode]:
@@ -142,19 +153,23 @@ def _maker(tensor: Any) -> KerasNode:
     return node_of(tensor)
 
 
-def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatModel:
+def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any, training: bool) -> FlatModel:
     if model is None:
         require(inputs is not None and outputs is not None, "give a model, or inputs and outputs")
     else:
         require(inputs is None and outputs is None, "give a model or inputs and outputs, not both")
-    if isinstance(model, keras.Model) and not model.trainable:
+    if training and isinstance(model, keras.Model) and not model.trainable:
         unfrozen = any(weight.trainable for weight in model.weights)
         require(not unfrozen, "the model is frozen but not all its layers, so Keras trains none")
+    subclassed = isinstance(model, keras.Model) and not _is_functional(model)
+    if subclassed and type(model) is not keras.Sequential and not training:
+        model = [model]  # one opaque layer
     if isinstance(model, list | tuple) or type(model) is keras.Sequential:
         source, layers = _chain_of(model, input_shape)
         flat = FlatModel([source])
         flat.outputs = flat.chain(layers, [0], {})
         flat.output_names = [layers[-1].name]
+        flat.run = lambda xs: reduce(lambda x, layer: layer(x), layers, xs[0])
         return flat
     if model is not None:
         require(
@@ -165,7 +180,12 @@ def flatten(model: Any, inputs: Any, outputs: Any, input_shape: Any) -> FlatMode
     flat = FlatModel(sources)
     flat.outputs = flat.graph(sources, keras.tree.flatten(outputs), list(range(len(sources))), {})
     flat.input_names, flat.output_names = _names(inputs), _names(outputs)
+    flat.run = partial(_run_graph, sources, keras.tree.flatten(outputs))
     return flat
+
+
+def _run_graph(inputs: list[Any], outputs: list[Any], xs: list[Any]) -> object:
+    return keras.Model(inputs, outputs)(xs, training=False)
 
 
 def _names(tensors: Any) -> list[str]:

@@ -1,7 +1,7 @@
 """The `nntr-record` command."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from recorder.quiet import quietly
 from recorder.run.batches import read_batch
 from recorder.run.ownership import golden_paths
 
+LARGE_BYTES = 50_000_000
 POSITIVE = click.IntRange(min=1)
 
 
@@ -32,6 +33,8 @@ POSITIVE = click.IntRange(min=1)
 )
 @click.option("--batch", type=POSITIVE, help="The batch size; with --data, its first rows.")
 @click.option("--time", type=POSITIVE, help="The number of time steps.")
+@click.option("--calls", type=POSITIVE, help="How many calls a stateful model's seeded stream has.")
+@click.option("--train", is_flag=True, help="Record training too. The next four options imply it.")
 @click.option("--iterations", type=click.IntRange(1, limits.ITERATIONS), help="[default: 10]")
 @click.option("--loss", metavar="NAME[,NAME...]", help="Replace the loss, or each output's.")
 @click.option("--optimizer", metavar="NAME[:RATE]", help="Replace it: sgd, adam, adamw or rmsprop.")
@@ -44,6 +47,7 @@ def nntr_record(
     stem: str,
     architecture: Path | None,
     data: Path | None,
+    train: bool,
     iterations: int | None,
     loss: str | None,
     optimizer: str | None,
@@ -51,7 +55,10 @@ def nntr_record(
     force: bool,
     **sizes: int | None,
 ) -> None:
-    """Record a golden from MODEL: a .keras, .h5 or .hdf5 file, or FILE.py:function."""
+    """Record a golden from MODEL: a .keras, .h5 or .hdf5 file, or FILE.py:function.
+
+    By default it holds what model.predict computes, layer by layer.
+    """
     require(not model.endswith(".py"), f"{model}: name the function too, as {model}:function")
     require(
         Path(stem).name and not stem.endswith("/"),
@@ -59,33 +66,34 @@ def nntr_record(
     )
     from_code = model.rpartition(":")[0].endswith(".py")
     require(not (from_code and architecture), "--architecture is for a file of weights")
-    require(not (data and sizes["time"]), "--time cannot change the arrays of --data")
     info, _ = golden_paths(stem.removesuffix(".ini"), force)  # before the slow part
     saved = None if from_code else open_saved(Path(model), architecture)
     arrays = read_batch(data, sizes["batch"]) if data else {}
-    losses = [name.strip() for name in loss.split(",")] if loss else None
+    loss_names = [name.strip() for name in loss.split(",")] if loss else None
+    train = train or any((iterations, loss, optimizer, drop_constraints))
     with quietly():
         from recorder.run.recording import record
 
         with located(model):
             keywords = _model_keywords(
-                model, saved, arrays, losses, _optimizer(optimizer), drop_constraints
+                model, saved, arrays, loss_names, _optimizer(optimizer), drop_constraints, train
             )
             given = sizes | {"iteration": iterations}
             keywords |= {key: value for key, value in given.items() if value is not None}
             if data:
                 keywords["data"] = arrays
-            with _progress(keywords.get("iteration", 10)) as advance:
-                keywords.update(file_name=info, force=force, progress=advance)
+            with _progress() as callbacks:
+                keywords.update(callbacks, file_name=info, force=force)
                 recording = record(**keywords)
     for change in recording.changes:
         click.echo(f"changed: {change}")
     for weakness in recording.weaknesses:
         click.echo(f"weak: {weakness}")
-    first, last = recording.losses[0], recording.losses[-1]
-    click.echo(
-        f"Wrote {recording.info} and {recording.ini}. The loss went from {first:.4g} to {last:.4g}."
-    )
+    if losses := recording.losses:
+        outcome = f"The loss went from {losses[0]:.4g} to {losses[-1]:.4g}."
+    else:
+        outcome = "It is an inference golden; for training, add --train."
+    click.echo(f"Wrote {recording.info} and {recording.ini}. {outcome}")
 
 
 def _model_keywords(
@@ -95,13 +103,15 @@ def _model_keywords(
     loss: Any,
     optimizer: Any,
     drop_constraints: bool,
+    train: bool,
 ) -> dict[str, Any]:
     if saved:
         from recorder.files.loading import record_keywords
 
         shape = (None, *arrays["x"].shape[1:]) if "x" in arrays else None
         try:
-            return record_keywords(saved, loss, optimizer, drop_constraints, shape)
+            keywords = record_keywords(saved, loss, optimizer, drop_constraints, shape)
+            return keywords | {"train": train}
         except InputError:
             raise
         except MALFORMED as error:
@@ -109,10 +119,10 @@ def _model_keywords(
     function = import_name(model)
     with users_code("calling it"):
         made = function()
+    # A function that returns record()'s keywords has record()'s default, which is to train.
+    keywords = made if isinstance(made, dict) else {"model": made, "train": False}
     given = {"loss_fn_str": loss, "optimizer": optimizer, "drop_constraints": drop_constraints}
-    return (made if isinstance(made, dict) else {"model": made}) | {
-        k: v for k, v in given.items() if v
-    }
+    return keywords | {key: value for key, value in (given | {"train": train}).items() if value}
 
 
 def _optimizer(text: str | None) -> Any:
@@ -128,16 +138,27 @@ def _optimizer(text: str | None) -> Any:
 
 
 @contextmanager
-def _progress(iterations: int) -> Iterator[Callable[[], object] | None]:
+def _progress() -> Iterator[dict[str, Any]]:
+    """The callbacks of `record()`: a large golden's size and, in a terminal, a progress bar."""
+
+    def tell_size(iterations: int, size: int) -> None:
+        if size > LARGE_BYTES:
+            click.echo(f"size: The golden will take {size / 1e6:,.0f} MB.")
+
     if not sys.stderr.isatty():
-        yield None
+        yield {"starting": tell_size}
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(file=sys.stderr), transient=True) as bar:
-        task = bar.add_task("Recording", total=iterations)
-        yield lambda: bar.advance(task)
+        task = bar.add_task("Recording", total=None)
+
+        def start(iterations: int, size: int) -> None:
+            tell_size(iterations, size)
+            bar.update(task, total=iterations)
+
+        yield {"starting": start, "progress": lambda: bar.advance(task)}
 
 
 def main() -> None:

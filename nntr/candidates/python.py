@@ -58,7 +58,7 @@ def _run(golden: Trace, theirs: dict[str, "_UserLayer"], path: Path) -> Trace:
     network = Network(graph, layers=theirs)
     with np.errstate(all="ignore"):
         network.propagate(golden.initial, golden.feeds(0), backward=False)
-    trains = all(layer.has_backward for layer in theirs.values())
+    trains = graph.training and all(layer.has_backward for layer in theirs.values())
     slots = [slot for slot in iteration_slots(graph) if trains or slot.kind in ("output", "loss")]
     training = Training(graph, golden.initial, network)
     with path.open("wb") as file:
@@ -67,6 +67,9 @@ def _run(golden: Trace, theirs: dict[str, "_UserLayer"], path: Path) -> Trace:
 
 
 def _infer(golden: Trace, network: Network) -> Iterator[Frame]:
+    if not golden.graph.training:  # a stream carries its own state
+        yield from Training(golden.graph, golden.initial, network).follow(golden)
+        return
     for iteration in range(golden.iterations):
         with np.errstate(all="ignore"):
             weights = golden.weights_before(iteration)

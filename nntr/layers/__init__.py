@@ -1,6 +1,6 @@
 """NumPy layers with hand-written backward passes, by INI type."""
 
-from nntr.layers import basic, losses, normalization, recurrent, spatial, sru
+from nntr.layers import basic, losses, normalization, opaque, recurrent, spatial, sru
 from nntr.layers.base import AnyLayer, Layer
 
 __all__ = ["LAYERS", "Layer"]
@@ -23,6 +23,7 @@ LAYERS: dict[str, type[AnyLayer]] = {
     **dict.fromkeys(("rnncell", "grucell", "lstmcell", "zoneout_lstmcell"), recurrent.SingleStep),
     "gru_block_cell": recurrent.GRUBlockCell,
     **dict.fromkeys(("sru", "sru_cell"), sru.SRU),
+    "opaque": opaque.Opaque,
     "mse": losses.MSE,
     "mae": losses.MAE,
     "constant_derivative": losses.ConstantDerivative,

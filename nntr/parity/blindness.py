@@ -80,6 +80,8 @@ def _one_row_passes(evidence: Evidence, tensors: Iterator[Passed]) -> bool:
 def _agree(evidence: Evidence, blind: Callable[[Array], Array], tensors: Iterable[Passed]) -> bool:
     """Train on the real input, and on its `blind` form: do these tensors come out the same?"""
     golden, graph = evidence.golden, evidence.graph
+    if graph.recorded and any(tensors):  # we cannot run an opaque layer on another input
+        return False
     runs = [Training(graph, golden.initial, Network(graph, np.float64)) for _ in range(2)]
     done = 0
     for iteration, slot, _, margin in tensors:

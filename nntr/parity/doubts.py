@@ -25,6 +25,10 @@ def doubts(
     if not found and (written := blind_port(evidence, policy, measurements)):
         found.append(Doubt(reason="blind", detail=written))
     given = {key for measured in measurements.iterations for key in measured}
+    computed = list(filter(evidence.graph.is_computed, given))
+    calls, wanted = len(measurements.checked_at(computed)), evidence.golden.iterations
+    if not evidence.graph.training and calls < wanted:
+        found.append(Doubt(reason="short", detail=f"{calls} of the golden's {wanted} calls"))
     for phase in dict.fromkeys(required):
         graph = evidence.graph
         if lacking := [node.name for node in graph.nodes if _lacks(graph, node, phase, given)]:

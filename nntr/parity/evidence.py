@@ -40,10 +40,12 @@ class Evidence:
             weights = golden.weights_before(iteration) | weights
         # A float16 candidate has its own rounding of the first batch.
         feeds = {
-            key: candidate.initial.get(key, feed) if feed is golden.initial[key] else feed
+            key: candidate.initial.get(key, feed) if feed is golden.initial.get(key) else feed
             for key, feed in golden.feeds(iteration).items()
         }
-        moment = Moment(got, feeds | got, weights, borrowed if iteration else [])
+        moment = Moment(
+            got, feeds | got, weights, borrowed if iteration and self.graph.training else []
+        )
         self._latest = iteration, moment
         return moment
 
@@ -75,10 +77,17 @@ class Evidence:
     def _positions(self) -> dict[Node, int]:
         return {node: position for position, node in enumerate(self.graph.nodes)}
 
+    @cached_property
+    def _always_held(self) -> set[str]:
+        calls = range(self.candidate.iterations)
+        return set.intersection(*(set(self.candidate.held(call)) for call in calls))
+
     def scope(self, keys: list[str], held: Container[str]) -> Scope:
         """Follow the tensors that the candidate lacks, out to those that it holds."""
         if any(key in self.graph.trained for key in keys):
             return self._update_scope
+        if self.graph.carries_state:  # every call is replayed, and with the same nodes
+            held = self._always_held
         backward = any(self.graph.slots[key].kind in ("dx", "gradient") for key in keys)
         nodes: set[Node] = set()
         pending = [node for key in keys for node in self._makers[key]]

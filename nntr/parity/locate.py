@@ -18,6 +18,8 @@ def causal_order(graph: Graph) -> list[str]:
     """An iteration's tensors in the order that training produces them."""
     losses = [node.outputs[0] for node in graph.losses]
     keys = [key for node in graph.nodes if node.consumers for key in node.outputs]
+    if not graph.training:
+        return keys
     keys += graph.optional + losses
     keys += [node.penalty for node in graph.nodes if node.penalty]
     for node in reversed(graph.nodes):

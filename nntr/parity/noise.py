@@ -8,12 +8,14 @@ import numpy as np
 
 from nntr.layers import LAYERS
 from nntr.layers.activations import Activation, from_formula, sigmoid, softplus
-from nntr.layers.base import AnyLayer
+from nntr.layers.base import AnyLayer, Forward, Weights
 from nntr.layers.losses import CrossSigmoid, Loss
+from nntr.layers.opaque import Opaque
 from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence, Moment, Scope
 from nntr.parity.replay import Replay
 from nntr.spec.graph import Graph, Node
+from nntr.spec.opaque import OpaqueSpec
 from nntr.trace.base import Array, Frame
 from nntr.train.network import Network
 from nntr.train.optimizers import optimizer_for
@@ -71,7 +73,24 @@ def _textbook_terms(y: Array, t: Array) -> tuple[Array, Array]:
     return np.where(np.isfinite(terms), terms, softplus(y) - y * t), p - t
 
 
+class _NoisyOpaque(Opaque):
+    """Moves Keras's outputs by as much as the recorder saw them move."""
+
+    def __init__(self, spec: OpaqueSpec, manner: Manner) -> None:
+        super().__init__(spec)
+        self.random, self.way = np.random.default_rng(manner.seed), np.sign(manner.nudge)
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        outputs, back = super().forward(inputs, weights, mask)
+        return [
+            y + (self.way * rounding * self.random.uniform(-1, 1, y.shape)).astype(y.dtype)
+            for y, rounding in zip(outputs, self.spec.rounding)
+        ], back
+
+
 def _noisy_layer(graph: Graph, node: Node, manner: Manner) -> AnyLayer:
+    if isinstance(node.spec, OpaqueSpec):
+        return _NoisyOpaque(node.spec, manner)
     layer = LAYERS[node.spec.type](node.spec)
     if isinstance(layer, Loss):
         factor = 1 + manner.seed / 7 + (manner.nudge < 0) / 3

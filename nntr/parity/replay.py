@@ -30,17 +30,21 @@ class Replay:
     ) -> None:
         self.evidence, self.network, self.optimizer = evidence, network, optimizer
         self.steps: Frame = {}  # of the latest update
+        self._state: Frame = {}  # that the latest call of a stream left
+        self._done = 0
 
     def frame(self, iteration: int, backward: bool) -> Frame:
-        """With an optimizer, iterations must rise: its moments are rebuilt along the way."""
-        while self.optimizer and self.optimizer.count < iteration:
-            self._run(self.optimizer.count, backward)
+        """Iterations must rise: an optimizer's moments or a stream's state build up."""
+        while (self.optimizer or self.evidence.graph.carries_state) and self._done < iteration:
+            self._run(self._done, backward)
         return self._run(iteration, backward)
 
     def _run(self, iteration: int, backward: bool) -> Frame:
         moment = self.evidence.at(iteration)
-        weights = self.weights(iteration, moment)
+        weights, self._done = self.weights(iteration, moment) | self._state, iteration + 1
         computed = self.propagate(weights, moment.given, backward)
+        if self.evidence.graph.carries_state:
+            self._state = {key: computed[key] for key in weights if key in computed}
         if self.optimizer:
             known, dtype = computed | moment.got, self.network.dtype
             trained = self.evidence.graph.trained

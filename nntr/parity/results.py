@@ -64,8 +64,8 @@ class Finding(Struct, kw_only=True):
 class Doubt(Struct, kw_only=True):
     """Why a verdict is inconclusive."""
 
-    reason: Literal["noisy", "blind", "required"]
-    detail: str  # the phase, or what a port that ignores its input would write
+    reason: Literal["noisy", "blind", "required", "short"]
+    detail: str  # the phase; what a port that ignores its input would write; or what is too few
     layers: list[str] = field(default_factory=list)
 
 
@@ -74,6 +74,7 @@ class Result(Struct, kw_only=True):
 
     golden: str
     candidate: str | None = None
+    kind: Literal["training", "inference"] = "training"  # of the golden
     passed: bool = False
     status: Status = "mismatch"
     first: Mismatch | None = None
@@ -82,6 +83,7 @@ class Result(Struct, kw_only=True):
     findings: list[Finding] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     weaknesses: list[Weakness] = field(default_factory=list)  # what the golden cannot show
+    opaque_layers: list[str] = field(default_factory=list)  # only Keras's output is known of them
     precision: str = "float32"
     tolerance: float = 0.0
     tolerance_to_pass: float | None = None  # only for an error that looks like rounding

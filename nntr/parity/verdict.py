@@ -37,6 +37,10 @@ def judge(
     required: Sequence[str] = (),
 ) -> Verdict:
     """Judge the candidate against the golden; with no candidate, the golden against NumPy."""
+    require(
+        golden.graph.training or set(required) <= {"forward"},
+        f"{golden.name}: an inference golden has only the forward phase; record with --train",
+    )
     if candidate is None:
         verdict = _compare(golden, golden, numpy_run(golden), tolerance)
     else:
@@ -52,7 +56,8 @@ def _compare_candidate(golden: Trace, candidate: Trace, tolerance: Tolerance) ->
         f"{candidate.name}: holds {candidate.iterations} iterations, "
         f"but the golden has {golden.iterations}",
     )
-    verdict = _compare(golden, golden, numpy_run(golden), STRICT)
+    # Without training there is nothing for a bias to add up in, so the nodes' check is enough.
+    verdict = _compare(golden, golden, numpy_run(golden) if golden.graph.training else (), STRICT)
     if verdict.result.findings:
         verdict.result.notes.append("The golden itself is wrong, so the candidate was not judged.")
     else:
@@ -72,6 +77,8 @@ def _compare(
     evidence, policy = Evidence(golden, subject), Policy(golden.graph, tolerance, subject.format)
     result = Result(
         golden=golden.name,
+        kind=golden.graph.model.settings.trace,
+        opaque_layers=list({golden.graph.slots[key].layer: 0 for key in golden.graph.recorded}),
         iterations=subject.iterations,
         golden_iterations=golden.iterations,
         precision=tolerance.precision,

@@ -72,6 +72,10 @@ class LayerSpec(Section, frozen=True, kw_only=True):
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         return inputs[:1]
 
+    def keras_shapes(self, inputs: list[Shape]) -> list[Shape]:
+        """The outputs' shapes in Keras, if the section gives them."""
+        return []
+
     def extra_shapes(self, inputs: list[Shape]) -> list[Shape]:
         return []
 

@@ -24,10 +24,19 @@ class InputSpec(LayerSpec, frozen=True, kw_only=True):
     type = "input"
     normalization: bool = False
     standardization: bool = False
+    # How Keras takes this input. Only an inference golden says.
+    keras_shape: tuple[Count, ...] = ()  # without the batch
+    channels_last: bool = False  # its last axis is stored first
+    whole_numbers: bool = False
 
     def __post_init__(self) -> None:
         require(not self.normalization, "normalization = true is not implemented")
         require(not self.standardization, "standardization = true is not implemented")
+        fits = prod(self.keras_shape or self.input_shape) == prod(self.input_shape[-3:])
+        require(fits or not self.keras_shape, "keras_shape must hold the values of input_shape")
+
+    def keras_shapes(self, inputs: list[Shape]) -> list[Shape]:
+        return [(inputs[0][0], *self.keras_shape)] if self.keras_shape else []
 
 
 class FullyConnectedSpec(WeightedSpec, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nntr import limits
 from nntr.errors import InputError, located, require, unknown
@@ -13,10 +14,11 @@ from nntr.spec.basic import InputSpec
 from nntr.spec.ini_reader import read_ini
 from nntr.spec.losses import LossSpec, OnLogitsSpec
 from nntr.spec.model import Model
+from nntr.spec.opaque import OpaqueSpec
 from nntr.spec.recurrent import TimestepGRUCellSpec
-from nntr.spec.wiring import Wired, wire
+from nntr.spec.wiring import Wired, model_outputs, wire
 
-Kind = Literal["input", "label", "output", "loss", "gradient", "dx", "weight"]
+Kind = Literal["input", "label", "output", "loss", "gradient", "dx", "weight", "recorded"]
 
 
 class Slot(Struct, frozen=True):
@@ -28,6 +30,7 @@ class Slot(Struct, frozen=True):
     kind: Kind
     shape: Shape
     size: int
+    keras_shape: Shape = ()  # where the INI gives it
 
 
 class MaskSource(Struct, frozen=True):
@@ -70,10 +73,11 @@ def gradient_key(weight: str) -> str:
 
 class Graph:
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self.training = model, model.settings.trace == "training"
         self.nodes: list[Node] = []
         self.slots: dict[str, Slot] = {}
         self.labels: list[str] = []
+        self.recorded: dict[str, str] = {}  # an opaque node's extra inputs, and its outputs
         self.unstored: set[str] = set()  # tensors that no golden holds
         self.optional: list[str] = []  # those of them that a candidate may give
         self.trained: dict[str, Learning] = {}  # the weights that the optimizer moves
@@ -89,13 +93,19 @@ class Graph:
         self.inputs = self._inputs()
         self.weights = [slot.key for slot in self.slots.values() if slot.kind == "weight"]
         self.losses = [node for node in self.nodes if isinstance(node.spec, LossSpec)]
+        self.outputs = self._outputs()  # what `predict` returns
+        # Does one call of an inference trace start from the state that the one before left?
+        self.carries_state = not self.training and any(
+            node.spec.loops_over_time and node.spec.running() for node in self.nodes
+        )
         # The model's outputs that are a sigmoid or a softmax, with that function's name.
-        ends = {loss.inputs[0] for loss in self.losses}
+        ends = {*self.outputs, *(loss.inputs[0] for loss in self.losses)}
         self.probabilities = {
             node.outputs[-1]: node.spec.probabilities()
             for node in self.nodes
             if node.spec.probabilities() and (node.outputs[-1] in ends or not any(node.consumers))
         }
+        self.aliases = {} if self.training else self._aliases()
 
     def node(self, name: str) -> Node:
         return self._named[name.lower()]
@@ -136,8 +146,12 @@ class Graph:
         if (counts := spec.input_counts()) and len(shapes) not in counts:
             raise InputError(f"takes {' or '.join(map(str, counts))} inputs, not {len(shapes)}")
 
-        is_loss = isinstance(spec, LossSpec)
+        is_loss, is_opaque = isinstance(spec, LossSpec), isinstance(spec, OpaqueSpec)
+        require(self.training or not is_loss, "an inference trace has no loss")
+        require(not (self.training and is_opaque), "only an inference trace has opaque layers")
         node.outputs = self._numbered(name, "loss" if is_loss else "output", spec.outputs(shapes))
+        for key, keras_shape in zip(node.outputs, spec.keras_shapes(shapes)):
+            self.slots[key] = replace(self.slots[key], keras_shape=keras_shape)
         node.consumers = [] if is_loss else [[] for _ in node.outputs]
         node.derivatives = self._numbered(name, "dx", shapes)
         for (producer, output), dx in zip(producers, node.derivatives):
@@ -153,6 +167,12 @@ class Graph:
             node.inputs.append(self._label(name, shapes[0]))
         elif isinstance(spec, TimestepGRUCellSpec):
             self.unstored.update(node.derivatives[1:])
+        if not self.training:
+            self.unstored.update(node.derivatives)
+        if is_opaque:
+            recorded = self._numbered(name, "recorded", self.shapes(node.outputs))
+            self.recorded |= zip(recorded, node.outputs)
+            node.inputs += recorded
         self._add_weights(node, spec.weights(shapes))
         self.nodes.append(node)
         self._named[name.lower()] = node
@@ -179,7 +199,8 @@ class Graph:
             require(
                 first.spec.trainable == spec.trainable, f"trainable differs from [{first.name}]"
             )
-            require(not spec.running(), "sharing moving statistics or state is not implemented")
+            changing = spec.running() and (self.training or spec.loops_over_time)
+            require(not changing, "sharing moving statistics or state is not implemented")
             if isinstance(spec, WeightedSpec) and isinstance(first.spec, WeightedSpec):
                 require(
                     _learning(spec, first) == _learning(first.spec, first),
@@ -190,7 +211,7 @@ class Graph:
             return
         for name, weight in declared.items():
             node.weights[name] = self._slot(node.name, name, "weight", weight.shape)
-        if isinstance(spec, WeightedSpec) and spec.trainable:
+        if isinstance(spec, WeightedSpec) and spec.trainable and self.training:
             for name, learning in _learning(spec, node).items():
                 node.gradients[name] = self._slot(node.name, name, "gradient", declared[name].shape)
                 self.trained[node.weights[name]] = learning
@@ -207,6 +228,29 @@ class Graph:
         require(shape[node.spec.time_axis()] == steps, f"the mask of {name} has {steps} steps")
         require(self.nodes.index(source) < self.nodes.index(node), f"{name} must come first")
         return MaskSource(source.inputs[0], value, steps)
+
+    def _outputs(self) -> list[str]:
+        """A training trace does not list them, so there they are in the order of the sections."""
+        if self.training:
+            places = {name: place for place, name in enumerate(self._sections)}
+            read = {loss: self.slots[loss.inputs[0]].layer.lower() for loss in self.losses}
+            losses = sorted(read, key=lambda n: places.get(n.name.lower(), places.get(read[n], 0)))
+            return [(loss.outputs[1:] or loss.inputs)[0] for loss in losses]
+        outputs = []
+        for layer, output in model_outputs(self.model):
+            made = self._named[layer].outputs if layer in self._named else []
+            require(output < len(made), f"[model]: there is no output {layer}({output})")
+            outputs.append(made[output])
+        return outputs
+
+    def _aliases(self) -> dict[str, str]:
+        """A classifier's final activation also goes by the name that it has in training."""
+        aliases = {}
+        for key in filter(self.probabilities.__contains__, self.outputs):
+            logits = self.slots[self.node(self.slots[key].layer).inputs[0]].layer
+            loss = "loss" if len(self.outputs) == 1 else f"{logits}_loss"
+            aliases[f"{loss}/probabilities"] = key
+        return aliases
 
     def _inputs(self) -> list[str]:
         """The model's inputs, in [model] input_layers order or else in section order."""

@@ -10,7 +10,9 @@ from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_KEYS_OF, EXTENSION_VALU
 
 
 def format_ini(model: Model) -> str:
-    sections = {"model": model.settings, "optimizer": model.optimizer}
+    sections: dict[str, Section] = {"model": model.settings}
+    if model.settings.trace == "training":
+        sections["optimizer"] = model.optimizer
     sections |= {layer.name: layer for layer in model.layers}
     comments = list(model.comments)
     if used := extensions(model):

@@ -60,6 +60,13 @@ class Settings(Section, frozen=True, kw_only=True):
     loss: Literal["none", "mse", "cross"] = "none"
     input_layers: tuple[str, ...] = ()
     separate_labels: bool = False
+    trace: Literal["training", "inference"] = "training"
+    output_layers: tuple[str, ...] = ()  # of an inference trace, in Keras's order
+
+    def __post_init__(self) -> None:
+        inference = self.trace == "inference"
+        require(inference == bool(self.output_layers), "trace = inference goes with output_layers")
+        require(not inference or self.loss == "none", "an inference trace has no loss")
 
 
 class Model(Struct, frozen=True):

@@ -1,12 +1,12 @@
 """Every section type by its INI name, and which types, keys and values nntrainer lacks."""
 
-from nntr.spec import basic, losses, model, recurrent, spatial
+from nntr.spec import basic, losses, model, opaque, recurrent, spatial
 from nntr.spec.base import LayerSpec
 from nntr.spec.model import OptimizerSpec
 
 LAYER_SPECS: dict[str, type[LayerSpec]] = {
     kind.type: kind
-    for module in (basic, spatial, recurrent, losses)
+    for module in (basic, spatial, recurrent, losses, opaque)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, LayerSpec) and kind.type
 } | {"grucell": recurrent.GRUCellSpec}
@@ -27,6 +27,8 @@ EXTENSION_KEYS = {
     "decoupled_weight_decay", "mean_over_padding", "clipnorm", "global_clipnorm", "clipvalue",
     "variance_corrections",
 }  # fmt: skip
+EXTENSION_VALUES |= {"opaque"}
+EXTENSION_KEYS |= {"trace"}  # an inference trace, whose other keys go unlisted
 # Keys that nntrainer has, but not on these types.
 EXTENSION_KEYS_OF = {
     "sgd": {"momentum"},

@@ -32,12 +32,25 @@ def wire(model: Model) -> list[Wired]:
     return _bypass_plumbing(_ordered(layers))
 
 
-def _connect(sections: tuple[LayerSpec, ...]) -> dict[str, Wired]:
-    added = {section.name.lower(): _realized(section) for section in sections}
-    # Consumers of a layer read the last node added behind it.
+def model_outputs(model: Model) -> list[Wire]:
+    """Those of an inference trace."""
+    tails = _tails({section.name.lower(): _realized(section) for section in model.layers})
+    with located("[model]"):
+        return [_resolve(reference, tails) for reference in model.settings.output_layers]
+
+
+def _tails(added: dict[str, list[LayerSpec]]) -> dict[str, str]:
+    """Consumers of a layer read the last node added behind it."""
     tails = {node.name.lower(): node.name.lower() for nodes in added.values() for node in nodes}
     require(not tails.keys() & added.keys(), "a section has the name of an added node")
-    tails |= {name: nodes[-1].name.lower() if nodes else name for name, nodes in added.items()}
+    return tails | {
+        name: nodes[-1].name.lower() if nodes else name for name, nodes in added.items()
+    }
+
+
+def _connect(sections: tuple[LayerSpec, ...]) -> dict[str, Wired]:
+    added = {section.name.lower(): _realized(section) for section in sections}
+    tails = _tails(added)
     steps = {
         (section.shared_from or section.name.lower(), section.timestep): section.name.lower()
         for section in sections

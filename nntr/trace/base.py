@@ -31,7 +31,7 @@ def iteration_slots(graph: Graph) -> list[Slot]:
     for node in graph.nodes:
         if node not in losses:
             keys += node.outputs + [dx for dx in node.derivatives if dx not in graph.unstored]
-        if node.stores_weights:
+        if node.stores_weights and graph.training:
             keys += [*node.gradients.values(), *node.weights.values()]
     keys += [node.outputs[0] for node in graph.losses]
     keys += [node.penalty for node in graph.nodes if node.penalty]
@@ -71,13 +71,22 @@ class Trace(Mapping[str, Array]):
         return self.frame(INITIAL)
 
     def weights_before(self, iteration: int) -> Frame:
-        frame = self.frame(iteration - 1) if iteration else self.initial
+        frame = self.frame(iteration - 1) if iteration and self.graph.training else self.initial
         return {key: frame[key] for key in self.graph.weights if key in frame}
 
     def feeds(self, iteration: int) -> Frame:
-        """The inputs and labels of an iteration."""
+        """The inputs and labels of an iteration, and what Keras gave for the opaque layers."""
+        if not self.graph.training:
+            return self._call_feeds(iteration)
         feeds = {key: self.initial[key] for key in self.graph.inputs + self.graph.labels}
         return feeds | {key: self[address(iteration, key)] for key in self.new_feeds(iteration)}
+
+    def _call_feeds(self, call: int) -> Frame:
+        """After the first, a call's input is what its input node gave."""
+        graph, frame = self.graph, self.frame(call)
+        later = {key: graph.node(graph.slots[key].layer).outputs[0] for key in graph.inputs}
+        inputs = {key: frame[later[key]] if call else self.initial[key] for key in graph.inputs}
+        return inputs | {key: frame[output] for key, output in graph.recorded.items()}
 
     def new_feeds(self, iteration: int) -> list[str]:
         """The inputs and labels of which the iteration has its own, and not the first."""
@@ -87,6 +96,7 @@ class Trace(Mapping[str, Array]):
         when, _, key = name.partition("/")
         iteration = int(when) if when.isdecimal() else INITIAL
         if address(iteration, key) == name and iteration < self.iterations:
+            key = self.graph.aliases.get(key, key)
             if self._looked_up[0] != iteration:
                 self._looked_up = iteration, self.frame(iteration)
             if key in self._looked_up[1]:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from nntr.errors import InputError, located, require
 from nntr.spec.graph import Graph, read_graph
 from nntr.trace import containers
-from nntr.trace.base import INITIAL, Trace, address, initial_slots
+from nntr.trace.base import INITIAL, Trace, address, initial_slots, iteration_slots
 from nntr.trace.info import InfoTrace, matching_slots
 
 PathLike = str | os.PathLike[str]
@@ -71,6 +71,11 @@ def load(golden: PathLike, ini: PathLike | None = None) -> Trace:
         held = set(trace.held(INITIAL))
         for slot in initial_slots(trace.graph):
             require(slot.key in held, f"lacks {address(INITIAL, slot.key)}; is it a --candidate?")
+        for call in range(
+            0 if trace.graph.training or trace.format == "info" else trace.iterations
+        ):
+            for slot in iteration_slots(trace.graph):
+                require(slot.key in trace.held(call), f"lacks {address(call, slot.key)}")
         # A file cut between two iterations has a valid length: only its own INI can tell.
         for comment in trace.graph.model.comments if ini.stem == path.stem else ():
             if (recorded := _RECORDED_ITERATIONS.fullmatch(comment)) and trace.format == "info":

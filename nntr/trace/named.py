@@ -35,6 +35,7 @@ class NamedTrace(Trace):
         later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
         # nntrainer's model goldens have a new batch in each iteration.
         later |= {key.lower(): graph.slots[key] for key in graph.inputs + graph.labels}
+        later |= {alias.lower(): graph.slots[key] for alias, key in graph.aliases.items()}
         self._arrays: dict[int, dict[str, LazyArray]] = {}
         for given, array in arrays.items():
             when, _, key = given.lower().strip("/").partition("/")

@@ -39,7 +39,10 @@ def write_questions(golden: Trace, folder: Path) -> tuple[Path, Path]:
 
 def _blanked(golden: Trace, iteration: int) -> Frame:
     """NaN, so that whatever a port copies or computes from an answer fails. It takes no memory."""
-    feeds = golden.feeds(iteration)
+    graph = golden.graph
+    feeds = {*graph.inputs, *graph.labels}
+    if not graph.training:  # there, a call's input is stored as its input node's output
+        feeds |= {graph.node(graph.slots[key].layer).outputs[0] for key in graph.inputs}
     return {
         key: array if key in feeds else np.broadcast_to(_nan(array.dtype), array.shape)
         for key, array in golden.frame(iteration).items()

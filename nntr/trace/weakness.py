@@ -1,6 +1,7 @@
 """What a golden is too weak to show, read from its own tensors, and how to record a better one."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ SURE_BEYOND = 9  # a logit this far ahead gives a probability within about 1e-4 
 MOST = 0.5  # of the gates, outputs or biases may be flat or zero
 FORGOTTEN = 1e-4  # a step's effect on the output, as a share of the strongest step's
 CHAOTIC = 1e4  # the growth of a derivative on its way back through the steps
+_COMMENT = re.compile(r"Weak: (?P<reason>.*) \(It hides (?P<hides>.*)\.\)")
 
 
 class Weakness(Struct, frozen=True):
@@ -23,10 +25,18 @@ class Weakness(Struct, frozen=True):
     reason: str  # in sentences, with what to change
 
 
-def weaknesses(golden: Trace, first: int, last: int) -> list[Weakness]:
-    """Those of the iterations from `first` to `last`."""
+def as_comment(weakness: Weakness) -> str:
+    return f"Weak: {weakness.reason} (It hides {weakness.hides}.)"
+
+
+def weaknesses(golden: Trace, first: int, last: int, probes: Frame | None = None) -> list[Weakness]:
+    """Those of the iterations from `first` to `last`.
+
+    An inference golden holds no dx. The recorder computes it as `probes`, and leaves what that
+    shows in the INI's comments.
+    """
     graph, weights = golden.graph, golden.weights_before(first)
-    tensors = golden.feeds(first) | golden.frame(first) | weights
+    tensors = golden.feeds(first) | golden.frame(first) | weights | (probes or {})
     found = [*_zero_biases(graph, [weights, golden.weights_before(last)])]
     found += saturation(graph, tensors)
     found += _unused_masks(graph, tensors)
@@ -35,7 +45,12 @@ def weaknesses(golden: Trace, first: int, last: int) -> list[Weakness]:
     for node in graph.nodes:
         if isinstance(node.spec, SequenceSpec):
             found += _weak_recurrence(graph, node, node.spec, tensors)
-    return found
+    if graph.carries_state and golden.iterations == 1:
+        reason = "It has one call, so no state is carried. Give a longer stream (--data)."
+        found.append(Weakness("a state that is lost between calls", reason))
+    comments = filter(None, map(_COMMENT.fullmatch, graph.model.comments))
+    found += [Weakness(match["hides"], match["reason"]) for match in comments]
+    return list(dict.fromkeys(found))
 
 
 def saturation(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
@@ -168,7 +183,7 @@ def _weak_recurrence(
             f"{node.name} is chaotic: its steps amplify rounding until correct ports disagree. "
             "Record fewer steps (--time).",
         )
-    elif not spec.return_sequences and faintest < FORGOTTEN:
+    elif not (spec.return_sequences or spec.stateful) and faintest < FORGOTTEN:
         yield Weakness(
             "faults in the first steps",
             f"The last output of {node.name} has forgotten its first steps, so a state that is "

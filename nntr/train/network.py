@@ -47,7 +47,7 @@ class Network:
                 computed[node.penalty] = self._penalty(node, own)
             tape.append((node, own, back))
 
-        while backward and tape:
+        while backward and self.graph.training and tape:
             node, own, back = tape.pop()
             dys = [
                 self.gather(node, [read(dx) for dx in consumers] or [np.zeros_like(computed[key])])

@@ -21,7 +21,7 @@ def report(result: Result) -> str:
 
 def coverage(result: Result) -> str:
     """What was judged, against what, how closely, and what the golden cannot show."""
-    total = count(result.golden_iterations, "iteration")
+    total = count(result.golden_iterations, _iteration_word(result))
     if set(result.phases.values()) == {result.judged_iterations}:
         phases: list[str] = [phase for phase in result.phases if phase != "loss"]
         only = " only" * (len(phases) < 3)
@@ -61,12 +61,17 @@ def summary(results: list[Result], errors: int = 0, skipped: int = 0) -> str:
 def _body(result: Result) -> Iterator[str]:
     told: list[Cause] = []
     for finding in result.findings[:SHOWN_FINDINGS]:
-        yield _place(finding.mismatches[0])
+        yield _place(finding.mismatches[0], _iteration_word(result))
         yield from (f"  {line}" for line in _details(finding, told))
     if rest := result.findings[SHOWN_FINDINGS:]:
         yield f"Also wrong: {some([finding.layer for finding in rest])}."
     if needed := result.tolerance_to_pass:
         yield f"The error looks like rounding. If that is meant, give --tolerance {needed:g}."
+    if result.opaque_layers:
+        yield (
+            f"Opaque: {some(result.opaque_layers)}. Only Keras's output is known there. A fault "
+            "inside gets no cause, and nor does one upstream unless that layer's output is given."
+        )
     yield from map(_doubt, result.doubts)
     yield from (f"Weak: {weakness.reason}" for weakness in result.weaknesses)
     if result.too_noisy:
@@ -92,14 +97,23 @@ def _doubt(doubt: Doubt) -> str:
             f"These tensors prove nothing: a port that ignores its input and writes {doubt.detail} "
             "would pass too. Give other tensors, allow less, or record with other inputs."
         )
+    if doubt.reason == "short":
+        return (
+            f"The candidate gives only {doubt.detail}, which can fail but not pass. To record a "
+            "golden of its size, give nntr-record --batch, --time, --calls or --data."
+        )
     return f"--require {doubt.detail}: the candidate lacks that phase of {some(doubt.layers)}."
 
 
-def _place(wrong: Mismatch) -> str:
+def _iteration_word(result: Result) -> str:
+    return "iteration" if result.kind == "training" else "call"
+
+
+def _place(wrong: Mismatch, iteration: str) -> str:
     if wrong.check == "anchor":
         demand = f"{wrong.address} must be finite and equal the golden's"
-        return f"before iteration {wrong.iteration}: {demand}"
-    where = f"iteration {wrong.iteration}, {wrong.layer}, {wrong.phase}"
+        return f"before {iteration} {wrong.iteration}: {demand}"
+    where = f"{iteration} {wrong.iteration}, {wrong.layer}, {wrong.phase}"
     return f"{where}: {_tensor(wrong)} {wrong.shape or ''}".strip()
 
 

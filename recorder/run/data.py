@@ -66,9 +66,9 @@ def draw_input(random: Random, plan: Plan, name: str, shape: Shape, whole: bool)
     return x.astype(np.float32)
 
 
-def scaled(plan: Plan, name: str, x: Array, scale: float) -> Array:
+def scaled(plan: Plan, name: str, x: Array, scale: Array | float) -> Array:
     """A seeded input at another scale, with its padding as it was."""
-    return np.where(x == _padding(readers(plan, name)), x, x * np.float32(scale))
+    return np.where(x == _padding(readers(plan, name)), x, x * np.asarray(scale, np.float32))
 
 
 def _padding(layers: list[LayerSpec]) -> float | None:

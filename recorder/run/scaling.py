@@ -22,4 +22,6 @@ def avoid_saturation(setup: Setup, capture: Capture) -> None:
     if chosen != 1:
         setup.x = setup.scaled_inputs(chosen)
         capture.feeds |= setup.x
-        setup.plan.note(f"Seeded inputs are within ±{chosen:g}, since ±1 saturates the model.")
+        setup.plan.note(
+            f"Seeded inputs are scaled by {chosen:g}, or they would saturate the model."
+        )

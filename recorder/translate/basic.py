@@ -80,7 +80,8 @@ def rectifier(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
 
 @translates("Identity", *_RANDOM_LAYERS, options="rate stddev data_format")
 def switched_off(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
-    if getattr(layer, "rate", 0) or getattr(layer, "stddev", 0):
+    is_on = c.training or c.call.keywords.get("training")
+    if is_on and (getattr(layer, "rate", 0) or getattr(layer, "stddev", 0)):
         c.plan.note(f"{layer.name} ({type(layer).__name__}) is off, so that the run repeats.")
     elif not c.dialect.dropout_hides_logits:
         return inputs
@@ -227,6 +228,9 @@ def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
 
 def _statistics(c: Context, layer: KerasLayer) -> str:
     """What this call normalizes by, in the words of `Dialect.frozen_statistics`."""
+    if not c.training:
+        require(not c.call.keywords.get("training"), "training=True is not implemented")
+        return "moving"
     if c.call.keywords.get("training") is False:
         require(not layer.trainable, "training=False is not implemented")
         return "moving"

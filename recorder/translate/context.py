@@ -30,7 +30,12 @@ class Dialect(NamedTuple):
 
 
 class Context:
-    def __init__(self, flat: FlatModel, dialect: Dialect) -> None:
+    def __init__(
+        self, flat: FlatModel, dialect: Dialect, training: bool, distrusts_masks: bool
+    ) -> None:
+        self.training = training
+        self.distrusts_masks = distrusts_masks  # does no opaque layer simply hand its mask on?
+        self.opaque_tensors: dict[str, list[int]] = {}  # the outputs of each opaque step
         self.flat, self.dialect, self.plan = flat, dialect, Plan()
         self.replicas: dict[int, tuple[KerasLayer, KerasLayer]] = {}  # (the caller's, ours)
         self.mask_makers: dict[str, Padding] = {}  # the steps so far that make a mask

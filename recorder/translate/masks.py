@@ -37,7 +37,7 @@ def after_loop(c: Context, layer: KerasLayer, x: Value) -> Mask:
     """The mask of the sequence that a recurrent or TimeDistributed layer returns."""
     mask = handed_on(c, x)
     if mask and c.dialect.loops_drop_masks:
-        c.plan.note(f"The mask ends at {layer.name}, as in Keras 3.16.0, which saved the file.")
+        c.plan.note(f"The mask ends at {layer.name}, as in Keras 3.16.0.")
         return ()
     if mask and not layer.supports_masking:
         c.plan.note(

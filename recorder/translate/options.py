@@ -108,6 +108,7 @@ def replicate(layer: KerasLayer, **changes: Any) -> KerasLayer:
     config = layer.get_config() | {"name": "copy"}  # TensorFlow takes fewer names than Keras
     config |= {key: "zeros" for key in config if key.endswith("_initializer")}
     config |= {key: getattr(layer, key) for key in ACTIVATION_OPTIONS if key in config}
+    config |= {key: getattr(layer, key) for key in config if key.endswith("_regularizer")}
     config |= {key: None for key in config if key.endswith("_constraint")}  # refused, or dropped
     config |= {key: 0.0 for key in DROPOUT_OPTIONS if key in config}
     config |= {key: replicate(part) for key, part in nested(layer).items()}

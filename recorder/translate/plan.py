@@ -1,16 +1,18 @@
 """The plan of a recording: one step per INI section, with the Keras code that computes it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from nntr.errors import require
+from nntr.errors import InputError, require
 from nntr.spec import basic
 from nntr.spec.base import LayerSpec, Shape
 from nntr.spec.ini_reader import RESERVED
+from nntr.spec.opaque import four_axes
 from nntr.trace.base import Array
 from recorder.framework import Tensor
 
@@ -23,6 +25,11 @@ def natural(rank: int) -> AxisMap:
     """Keras's axes in their own order, filled from the right."""
     require(2 <= rank <= 4, f"tensors of rank {rank} are not implemented")
     return (None,) * (4 - rank) + tuple(range(1, rank))
+
+
+def axes_as_they_are(rank: int) -> AxisMap:
+    """A rank that no layer of ours takes has no map: its values are stored in Keras's order."""
+    return natural(rank) if 2 <= rank <= 4 else ()
 
 
 class Value(NamedTuple):
@@ -38,12 +45,16 @@ class Value(NamedTuple):
 
     def stored(self, array: Array) -> Array:
         """From Keras's layout to nntrainer's."""
+        if not self.axes:
+            return array.reshape(self.stored_shape)
         if self.columns is not None:
             return array[:, self.columns]
         return array.transpose(0, *filter(None, self.axes)).reshape(self.stored_shape)
 
     @property
     def stored_shape(self) -> Shape:
+        if not self.axes:
+            return four_axes(self.shape)
         return self.shape[0], *(self.shape[axis] if axis else 1 for axis in self.axes)
 
     @property
@@ -83,6 +94,20 @@ class Plan:
     def note(self, change: str) -> None:
         if change not in self.changes:
             self.changes.append(change)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Forget the steps and notes of a translation that gives up half way."""
+        steps, changes = len(self.steps), len(self.changes)
+        try:
+            yield
+        except InputError:
+            dropped = {self.steps.popitem()[0] for _ in range(len(self.steps) - steps)}
+            del self.changes[changes:]
+            self._taken -= {name.lower() for name in dropped}
+            self._owners = {v: name for v, name in self._owners.items() if name not in dropped}
+            self._moved = {key: x for key, x in self._moved.items() if x.step not in dropped}
+            raise
 
     def fresh_name(self, wanted: str) -> str:
         """A name that nntrainer's loader accepts, and that no other section has."""

@@ -43,7 +43,7 @@ def _cell_keys(c: Context, owner: KerasLayer, cell: KerasLayer) -> tuple[str, di
         keys |= activation_keys(hidden_state_activation=cell.activation, **gates)
         require("softmax" not in keys.values(), "activation=softmax is not implemented in a cell")
         for option in DROPOUT_OPTIONS:
-            if rate := getattr(cell, option):
+            if c.training and (rate := getattr(cell, option)):
                 c.plan.note(f"{owner.name}: {option}={rate:g} is off, so that the run repeats.")
     else:
         raise InputError(f"{type(cell).__name__} is not implemented as a cell")

@@ -14,6 +14,7 @@ from nntr.faults.diagnosis.trial import Match, Trial, length
 from nntr.faults.injection import OPTIMIZER, Injection, injections
 from nntr.parity.results import Cause, Phase
 from nntr.parity.verdict import Verdict
+from nntr.spec.graph import Graph, Node
 
 TIME_LIMIT = 60.0  # seconds of search per golden; the verdict never depends on it
 RECONSIDERED = 8  # how many of the latest explanations a later phase may narrow down
@@ -130,12 +131,13 @@ class _Diagnosis:
         held = self.evidence.at(trial.first).got
         if scope.backward and any(n.weights and n.outputs[0] not in held for n in scope.nodes):
             phases.add("forward")  # no output was given that would have shown such a fault
+        reached = _before_no_opaque_layer(graph, scope.nodes)
         weights = (phase, *(graph.node(layer).weights.values() or [layer]))
         likely = self.found_with_weights.setdefault(weights, set())
         search = Search(trial, _carried(self._relevant(trial)), self.deadline)
         for faults in filter(None, ([fault for fault in FAULTS if fault in likely], FAULTS)):
             suspects = [
-                i for i in injections(graph, scope.nodes, faults) if i.fault.shows_in() in phases
+                i for i in injections(graph, reached, faults) if i.fault.shows_in() in phases
             ]
             if matches := search.run(suspects):
                 likely.update(
@@ -160,6 +162,18 @@ class _Diagnosis:
             }
             for layer in layers:
                 self.findings[layer].causes += causes.values()
+
+
+def _before_no_opaque_layer(graph: Graph, nodes: tuple[Node, ...]) -> list[Node]:
+    """The nodes whose faults we can follow to the last one. An opaque layer's output is fixed."""
+    if not graph.recorded:
+        return list(nodes)
+    needed, reached = set(nodes[-1].outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            reached.append(node)
+            needed.update(node.inputs if graph.recorded.keys().isdisjoint(node.inputs) else ())
+    return reached[::-1]
 
 
 def _carried(explanations: list[_Explanation]) -> list[Injection]:
