@@ -52,7 +52,7 @@ def test_a_gross_error_that_only_noise_excuses_is_no_pass_beside_a_clear_tensor(
     nntr.assert_parity(golden, gradients)
     gradients["0/gru/weight_ih.grad"] *= 1.1
     assert nntr.verify(golden, gradients).inconclusive_layers == ["gru"]
-    nntr.assert_parity(golden, gradients, tolerance=0.2)
+    assert nntr.verify(golden, gradients, tolerance=0.2).inconclusive_layers == []
 
 
 def test_a_tensor_that_is_exactly_zero_does_not_vouch_for_a_noisy_one(tmp_path):

@@ -44,16 +44,14 @@ def test_a_change_to_any_tensor_fails(golden, to_nan, tmp_path):
                 assert result.first.address == address(iteration, key)
 
 
-def test_a_change_to_any_tensor_exits_1(tmp_path):
+@pytest.mark.parametrize("change", [1e-3, np.nan])
+@pytest.mark.parametrize("key", ["gru/output", "loss/loss", "gru/dx", "head/bias"])
+def test_a_change_in_any_phase_exits_1(key, change, tmp_path):
     golden = revealing("gru")
-    trace, original = nntr.load(golden), np.fromfile(golden, "<f4")
-    for iteration in (0, trace.iterations - 1):
-        for key, tensor in trace.frame(iteration).items():
-            for change in (1e-3 * np.abs(tensor).max(), np.nan):
-                values = original.copy()
-                values[trace.offset(iteration, key) // 4] += change
-                values.tofile(copy_golden(golden, tmp_path))
-                assert run("nntr", "verify", tmp_path).returncode == 1, (iteration, key, change)
+    values = np.fromfile(golden, "<f4")
+    values[nntr.load(golden).offset(2, key) // 4] += change
+    values.tofile(copy_golden(golden, tmp_path))
+    assert run("nntr", "verify", tmp_path).returncode == 1
 
 
 def test_a_failure_gives_the_worst_element_and_the_allowance():

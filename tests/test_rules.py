@@ -161,7 +161,9 @@ def test_a_binary_cross_entropy_may_be_computed_from_its_probabilities(tmp_path)
 
 def test_a_loss_near_zero_leaves_the_rest_to_decide(tmp_path):
     setting = {"weights": [[[1]], [0.1]], "y": [[1.0], [0.0]], "loss_fn_str": "cross_sigmoid"}
-    golden = recorded(tmp_path, F32([[8.5], [-8.5]]), dense(1), **setting)
+    golden = recorded(
+        tmp_path, F32([[8.5], [-8.5]]), dense(1), optimizer=optimizers.SGD(1.0), **setting
+    )
     assert nntr.assert_parity(golden).too_noisy[0] == "0/loss/loss"
 
 

@@ -364,7 +364,8 @@ def test_frozen_batch_normalization_of_an_unknown_tensorflow_is_refused(old, tmp
 def test_one_value_per_channel_needs_no_variance_correction(tmp_path):
     norm = oracles.Keras2BatchNormalization(fused_axes=[3])
     made = record([keras.Input((1, 1, 3), batch_size=1), norm], tmp_path / "golden")
-    nntr.assert_parity(made.info)
+    # Its output is beta whatever the input, so this run is right but proves little.
+    assert [doubt.reason for doubt in nntr.verify(made.info).doubts] == ["blind"]
 
 
 def test_a_kernel_from_theano_convolves(old, tmp_path):

@@ -1,19 +1,21 @@
 """How far a tensor may be from its reference, and why. docs/tolerance.md gives the reasons."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from nntr.errors import require, unknown
 from nntr.parity.distances import magnitudes, most_repeats
-from nntr.parity.noise import Strays
 from nntr.parity.replay import Reference
 from nntr.spec.graph import Graph, Node, Slot
 from nntr.spec.model import AdamSpec, RMSpropSpec
 from nntr.trace.base import Array
+
+if TYPE_CHECKING:
+    from nntr.parity.noise import Strays
 
 EPS = 2.0**-23
 HALF_EPS = 2.0**-10  # of float16
@@ -100,7 +102,9 @@ class Policy:
         self.precision = PRECISIONS[tolerance.precision]
         self.format_bound = FORMAT_BOUNDS.get(format)
         self.step_rounding = _step_rounding(graph)
-        self._sum_shares: dict[str, float] = {}
+        self._underflow = Allowance(self.precision.underflow, "underflow")
+        self._shares: dict[str, tuple[float, Term]] = {}
+        self._incoming = {node.name: self._incoming_of(node) for node in graph.nodes}
 
     # One tensor against its node's float64 replay.
 
@@ -116,15 +120,13 @@ class Policy:
             share = precision.relative + self.step_rounding
             return Allowance(share * scale + precision.underflow, "step")
         slot = self.graph.slots[key]
-        terms: list[tuple[float, Term]] = [
-            (precision.relative * scale, "relative"),
-            (self._sum_share(slot) * scale, "long sum"),
-            (precision.floor * self._ingredients(slot, reference), "floor"),
-            (precision.underflow, "underflow"),
-        ]
-        return Allowance(*max(terms))
+        share, term = self._share(slot)
+        floor = precision.floor * self._ingredients(slot, reference)
+        return Allowance(*max((share * scale, term), (floor, "floor"), self._underflow))
 
-    def measured_terms(self, key: str, reference: Reference, strays: Strays) -> Iterator[Allowance]:
+    def measured_terms(
+        self, key: str, reference: Reference, strays: "Strays"
+    ) -> Iterator[Allowance]:
         """The terms that must be measured, cheapest first. Stop at the one that suffices."""
         if self.format_bound or key not in reference.computed:
             return
@@ -137,14 +139,14 @@ class Policy:
             yield Allowance(EPS / 2 * self._equal_terms(slot, reference) * largest, "equal terms")
         yield from self.noise_terms(strays)
 
-    def noise_terms(self, strays: Strays) -> Iterator[Allowance]:
+    def noise_terms(self, strays: "Strays") -> Iterator[Allowance]:
         for error in strays.by_rounding(self.precision.nudge):
             yield Allowance(NOISE_FACTOR * error, "noise")
         for jump in strays.at_kinks(self.precision.kink_nudge):
             yield Allowance(KINK_FACTOR * jump, "kink")
 
     def as_asked(self, scale: float) -> Allowance:
-        return Allowance(self.tolerance.share * scale, "tolerance")
+        return _EXACT if self.strict else Allowance(self.tolerance.share * scale, "tolerance")
 
     def slack(self, key: str) -> float:
         """What each value may be off besides, as a share of itself."""
@@ -175,16 +177,14 @@ class Policy:
 
     # Each value against a size of its own, where the tensor's largest would hide too much.
 
-    def judges_logarithms(self, key: str) -> bool:
-        return key in self.graph.probabilities and self.strict and not self.format_bound
+    def looks_closer(self, key: str, size: float) -> bool:
+        """At probabilities, and at the features of a large output."""
+        large = size > LARGE_OUTPUT and self.graph.slots[key].kind == "output"
+        return (large or key in self.graph.probabilities) and self.strict and not self.format_bound
 
     def for_logarithms(self, smallest: float) -> Allowance:
         """A probability's relative error is its logit's absolute error."""
         return Allowance(self.precision.relative * max(1, -math.log(smallest)), "relative")
-
-    def judges_features(self, key: str, size: float) -> bool:
-        is_output = self.graph.slots[key].kind == "output"
-        return is_output and size > LARGE_OUTPUT and self.strict and not self.format_bound
 
     def for_features(self) -> tuple[Allowance, float]:
         """Only a gross error counts. With it, the least size that a feature is given."""
@@ -196,7 +196,7 @@ class Policy:
     def for_anchor(self) -> tuple[Allowance, float]:
         """For the inputs and first weights, with each value's slack."""
         rounds = self.tolerance.precision != "float32"
-        return Allowance(self.precision.underflow, "underflow"), self.precision.storage * rounds
+        return self._underflow, self.precision.storage * rounds
 
     def for_drift(self, largest: float, in_node: float = 0.0) -> Allowance:
         """For a free run, on top of the rounding that was allowed within the tensor's node."""
@@ -214,11 +214,16 @@ class Policy:
 
     # What the terms are made of.
 
+    def _share(self, slot: Slot) -> tuple[float, Term]:
+        """Of the tensor's largest value."""
+        if slot.key not in self._shares:
+            terms: list[tuple[float, Term]] = [(self.precision.relative, "relative")]
+            self._shares[slot.key] = max([*terms, (self._sum_share(slot), "long sum")])
+        return self._shares[slot.key]
+
     def _sum_share(self, slot: Slot) -> float:
         """A plain float32 loop over n values loses √n·eps of their sum."""
-        if slot.key not in self._sum_shares:
-            self._sum_shares[slot.key] = EPS * math.sqrt(self._summed_terms(slot))
-        return self._sum_shares[slot.key]
+        return EPS * math.sqrt(self._summed_terms(slot))
 
     def _summed_terms(self, slot: Slot) -> int:
         graph, node = self.graph, self.graph.node(slot.layer)
@@ -234,41 +239,43 @@ class Policy:
         """Equal terms all round the same way, so a sum of n of them loses n·eps, not √n·eps."""
         node, terms = self.graph.node(slot.layer), self._summed_terms(slot)
 
-        def repeats(keys: list[str]) -> int:
+        def repeats(keys: Iterable[str]) -> int:
             tensors = (reference.tensors[key] for key in keys)
             return min(terms, max((most_repeats(t, EPS * terms) for t in tensors), default=0))
 
         if slot.kind not in ("gradient", "dx"):
             return repeats(node.inputs[:1])
         if slot.kind == "gradient" and node.declared[slot.tensor].role != "bias":
-            return min(repeats(_incoming(node)), repeats(node.inputs[:1]))  # its terms are x·dy
-        return repeats(_incoming(node))
+            return min(
+                repeats(self._incoming[node.name]), repeats(node.inputs[:1])
+            )  # its terms are x·dy
+        return repeats(self._incoming[node.name])
 
     def _ingredients(self, slot: Slot, reference: Reference) -> float:
         """The size of the values that cancel when this tensor comes out small."""
+        if slot.kind not in ("loss", "gradient", "dx"):
+            return 1
         node, sizes = self.graph.node(slot.layer), reference.sizes
         if slot.kind == "loss":
             cancels = node.spec.cancelling_derivative(self.graph.shapes(node.inputs))
             return max(1, sizes[node.inputs[0]]) if cancels else 0
-        if slot.kind not in ("gradient", "dx"):
-            return 1
-        dy = max((self._derivative_size(dx, reference) for dx in _incoming(node)), default=0)
+        dy = 0.0
+        for dx, cancelling in self._incoming[node.name].items():
+            dy = max(dy, sizes[dx], cancelling)
         if node.weights and not node.spec.reads_indices:
-            return dy * max(1, *(sizes[key] for key in node.inputs))
+            return dy * max(1, *map(sizes.__getitem__, node.inputs))
         return dy
 
-    def _derivative_size(self, dx: str, reference: Reference) -> float:
-        maker = self.graph.node(self.graph.slots[dx].layer)
-        cancelling = maker.spec.cancelling_derivative(self.graph.shapes(maker.inputs))
-        return max(reference.sizes[dx], cancelling)
+    def _incoming_of(self, node: Node) -> dict[str, float]:
+        """The derivatives that it reads, each with the size of what cancels in it."""
+        graph = self.graph
+        makers = {dx: graph.node(graph.slots[dx].layer) for dxs in node.consumers for dx in dxs}
+        return {
+            dx: n.spec.cancelling_derivative(graph.shapes(n.inputs)) for dx, n in makers.items()
+        }
 
 
 _EXACT = Allowance(0.0, "exact")
-
-
-def _incoming(node: Node) -> list[str]:
-    """The derivatives that the node's backward pass reads."""
-    return [dx for consumers in node.consumers for dx in consumers]
 
 
 def _step_rounding(graph: Graph) -> float:

@@ -10,7 +10,7 @@ from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence
 from nntr.parity.locate import PHASES
 from nntr.parity.measurements import Measurement, Measurements
-from nntr.parity.noise import Nudge
+from nntr.parity.replay import Nudge
 from nntr.parity.results import Doubt, Phase
 from nntr.spec.graph import Graph, Node
 from nntr.train.network import Network
@@ -37,6 +37,8 @@ def _noisy_phases(
 ) -> Iterator[Doubt]:
     """A layer's phase is undecided if all of it is noisy, or if noise excused a gross error."""
     graph = evidence.graph
+    if not any(m.noisy for measured in measurements.iterations for m in measured.values()):
+        return
     noisy: dict[str, None] = {}
     clear: set[str] = set()
     gross: set[str] = set()

@@ -9,7 +9,7 @@ from nntr.parity.allowance import Allowance, Policy
 from nntr.parity.distances import distances, magnitudes
 from nntr.parity.locate import causal_order, describe
 from nntr.parity.measurements import Measurements
-from nntr.parity.noise import Nudge
+from nntr.parity.replay import Nudge
 from nntr.parity.results import Mismatch
 from nntr.trace.base import Frame, Trace
 from nntr.train.network import Network

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,26 +12,37 @@ from nntr.parity.distances import distances, feature_magnitudes, gap, magnitudes
 from nntr.parity.evidence import Evidence
 from nntr.parity.locate import causal_order, describe
 from nntr.parity.measurements import Measurement, Measurements, OwnScale
-from nntr.parity.noise import Noise, Strays
 from nntr.parity.probabilities import own_sizes
 from nntr.parity.replay import Reference, Replay
 from nntr.trace.base import Array, Frame
 from nntr.train.network import Network
 from nntr.train.optimizers import optimizer_for
 
+if TYPE_CHECKING:
+    from nntr.parity.noise import Noise, Strays
+
 
 def measure_nodes(evidence: Evidence, policy: Policy, stop_at_first: bool = False) -> Measurements:
-    graph, noise = evidence.graph, Noise(evidence)
-    found = Measurements(causal_order(graph))
+    found = Measurements(causal_order(evidence.graph))
+
+    @cache
+    def noise() -> "Noise":
+        from nntr.parity.noise import Noise  # most verdicts never need it
+
+        return Noise(evidence)
+
+    def strays_of(iteration: int, key: str, exact: Array) -> "Strays":
+        return noise().strays(iteration, key, exact)
+
     for iteration, reference in enumerate(_references(evidence, policy)):
         got = evidence.at(iteration).got
         found.iterations.append({})
         errors = _errors(policy, got, reference.tensors)
         for key in filter(errors.__contains__, found.keys):
-            strays = Strays(noise, iteration, key, reference.tensors[key])
-            measurement = _measure(policy, reference, strays, errors[key])
-            if not measurement.wrong:
-                _look_closer(measurement, policy, strays, got[key])
+            strays = partial(strays_of, iteration, key, reference.tensors[key])
+            measurement = _measure(policy, key, reference, errors[key], strays)
+            if policy.looks_closer(key, measurement.size) and not measurement.wrong:
+                _look_closer(measurement, policy, strays(), got[key])
             found.iterations[iteration][key] = measurement
             if not measurement.wrong:
                 continue
@@ -100,21 +112,22 @@ def _errors(policy: Policy, got: Frame, expected: Frame) -> dict[str, float]:
     return errors
 
 
-def _measure(policy: Policy, reference: Reference, strays: Strays, error: float) -> Measurement:
-    key = strays.key
+def _measure(
+    policy: Policy, key: str, reference: Reference, error: float, strays: Callable[[], "Strays"]
+) -> Measurement:
     scale, size = reference.scales[key], reference.sizes[key]
     rounding, asked = policy.for_rounding(key, reference), policy.as_asked(scale)
     if not math.isfinite(error + rounding.size):
         return Measurement(math.nan, rounding.size, rounding.term, scale, size, noisy=False)
     if error > rounding.size and error > asked.size:
-        rounding = _widened(rounding, policy.measured_terms(key, reference, strays), error)
+        rounding = _widened(rounding, policy.measured_terms(key, reference, strays()), error)
     allowed, term = asked if asked.size > rounding.size else rounding
     # A tensor that is exactly zero, as it should be, is neither noisy nor clear.
     noisy = error + scale > 0 and policy.judges_nothing(key, rounding, reference)
     return Measurement(error, allowed, term, scale, size, noisy and error <= allowed)
 
 
-def _look_closer(measurement: Measurement, policy: Policy, strays: Strays, got: Array) -> None:
+def _look_closer(measurement: Measurement, policy: Policy, strays: "Strays", got: Array) -> None:
     """An error that is small beside the tensor's largest value may be large beside its own."""
 
     def at_own_scale(sizes_of: Callable[[Array], Array], allowance: Allowance) -> OwnScale:
@@ -124,14 +137,14 @@ def _look_closer(measurement: Measurement, policy: Policy, strays: Strays, got: 
             allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
         return OwnScale(sizes_of, error, allowance.size)
 
-    if policy.judges_logarithms(strays.key):
+    if strays.key in policy.graph.probabilities:
         sizes_of = partial(own_sizes, activation=policy.graph.probabilities[strays.key])
         smallest = float(sizes_of(got).min())
         if math.isfinite(smallest):
             closer = measurement.own_scale = at_own_scale(sizes_of, policy.for_logarithms(smallest))
             # Probabilities below the floor are clear enough, if their digits are right.
             measurement.noisy &= policy.is_too_noisy(closer.allowed, 1)
-    elif policy.judges_features(strays.key, measurement.size):
+    else:
         allowance, least = policy.for_features()
         features = np.maximum(feature_magnitudes(strays.exact), least)
         measurement.own_scale = at_own_scale(lambda got: features, allowance)

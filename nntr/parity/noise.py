@@ -12,23 +12,12 @@ from nntr.layers.base import AnyLayer
 from nntr.layers.losses import CrossSigmoid, Loss
 from nntr.parity.distances import magnitudes
 from nntr.parity.evidence import Evidence, Moment, Scope
-from nntr.parity.replay import Replay
+from nntr.parity.replay import Nudge, Replay
 from nntr.spec.graph import Graph, Node
 from nntr.trace.base import Array, Frame
 from nntr.train.network import Network
 from nntr.train.optimizers import optimizer_for
 from nntr.train.training import Training
-
-
-class Nudge:
-    """Multiplies arrays by 1 + u, with u uniform within `amount`. Its negative gives 1 - u."""
-
-    def __init__(self, seed: int, amount: float) -> None:
-        self.amount, self._random = amount, np.random.default_rng(seed)
-
-    def __call__(self, array: Array) -> Array:
-        noise = self._random.uniform(-1, 1, array.shape) * self.amount
-        return (array * (1 + noise)).astype(np.result_type(array, np.float32))
 
 
 class Manner(NamedTuple):
@@ -123,6 +112,9 @@ class Noise:
         self._replays: dict[tuple[Scope, Manner], NoisyReplay] = {}
         self._iteration = -1
         self._frames: dict[tuple[Scope, Manner], Frame] = {}
+
+    def strays(self, iteration: int, key: str, exact: Array) -> "Strays":
+        return Strays(self, iteration, key, exact)
 
     def tensor(self, iteration: int, key: str, manner: Manner) -> Array:
         if iteration != self._iteration:

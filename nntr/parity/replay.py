@@ -7,7 +7,7 @@ import numpy as np
 
 from nntr.parity.evidence import Evidence, Moment
 from nntr.spec.graph import gradient_key
-from nntr.trace.base import Frame
+from nntr.trace.base import Array, Frame
 from nntr.train.network import Network
 from nntr.train.optimizers import AnyOptimizer
 
@@ -56,3 +56,14 @@ class Replay:
 
     def propagate(self, weights: Frame, given: Frame, backward: bool) -> Frame:
         return self.network.propagate(weights, given, backward)
+
+
+class Nudge:
+    """Multiplies arrays by 1 + u, with u uniform within `amount`. Its negative gives 1 - u."""
+
+    def __init__(self, seed: int, amount: float) -> None:
+        self.amount, self._random = amount, np.random.default_rng(seed)
+
+    def __call__(self, array: Array) -> Array:
+        noise = self._random.uniform(-1, 1, array.shape) * self.amount
+        return (array * (1 + noise)).astype(np.result_type(array, np.float32))

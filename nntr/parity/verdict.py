@@ -15,7 +15,7 @@ from nntr.parity.locate import PHASES, describe
 from nntr.parity.lockstep import first_drift, is_stable, numpy_run
 from nntr.parity.measurements import Measurements
 from nntr.parity.nodes import measure_nodes
-from nntr.parity.results import Finding, Mismatch, Result
+from nntr.parity.results import Finding, Mismatch, Phase, Result
 from nntr.trace.base import INITIAL, Frame, Trace, address
 from nntr.trace.weakness import weaknesses
 
@@ -111,7 +111,8 @@ def _anchor(evidence: Evidence, policy: Policy) -> Mismatch | None:
     feeds = graph.inputs + graph.labels
     places = [(INITIAL, key) for key in (*feeds, *graph.weights) if key in subject.initial]
     places += [(n, key) for n in range(subject.iterations) for key in subject.new_feeds(n)]
-    given = [subject[address(*place)].astype(np.float32, copy=False) for place in places]
+    own = [subject.initial[key] if n == INITIAL else subject[address(n, key)] for n, key in places]
+    given = [array.astype(np.float32, copy=False) for array in own]
     recorded = [(golden.initial if n == INITIAL else golden.feeds(n))[key] for n, key in places]
     (allowed, term), slack = policy.for_anchor()
     errors = distances(given, recorded, slack)
@@ -160,9 +161,10 @@ def _tally(verdict: Verdict) -> None:
         computed or measurements.mismatches,
         f"{evidence.candidate.name}: holds nothing that a layer computes",
     )
-    for phase in dict.fromkeys(PHASES.values()):
-        if keys := [key for key in computed if PHASES[graph.slots[key].kind] == phase]:
-            result.phases[phase] = len(measurements.checked_at(keys))
+    by_phase: dict[Phase, list[str]] = {phase: [] for phase in PHASES.values()}
+    for key in computed:
+        by_phase[PHASES[graph.slots[key].kind]].append(key)
+    result.phases = {p: len(measurements.checked_at(keys)) for p, keys in by_phase.items() if keys}
     result.judged_iterations = len(measurements.checked_at(computed))
     result.checked = sum(map(len, measurements.iterations))
     result.too_noisy = measurements.addresses(lambda measurement: measurement.noisy)

@@ -7,14 +7,11 @@ from typing import Any
 import click
 import msgspec
 
-from nntr.api import examine
-from nntr.candidates import candidate_for
 from nntr.errors import InputError, NotApplicable, require
 from nntr.options import FLAGS, typed_options
 from nntr.parity.results import EXIT_STATUS, Result
-from nntr.parity.verdict import Verdict
 from nntr.trace.files import find_goldens, load
-from nntr.ui.command import BAD_INPUT, FILE, complain, force_option, run
+from nntr.ui.command import BAD_INPUT, FILE, complain, force_option
 from nntr.ui.report import count, remarks, report, summary
 
 Command = Callable[..., Any]
@@ -67,6 +64,11 @@ def verify(
     **given: Any,
 ) -> int:
     """Judge goldens, or a port against them. A PATH is a golden or a folder of them."""
+    # Here, so that `nntr inspect` need not load the judge.
+    from nntr.api import examine
+    from nntr.candidates import candidate_for
+    from nntr.parity.verdict import Verdict
+
     goldens, options = find_goldens(paths), typed_options(given)
     require(len(sources) <= 1, "give --candidate once; verify each file with its own command")
     require(not sources or len(goldens) == 1, "--candidate needs exactly one golden")
@@ -157,7 +159,3 @@ def mutate(paths: tuple[Path, ...], ini: Path | None, as_json: bool) -> None:
 
 def _print_json(value: object) -> None:
     click.echo(msgspec.json.encode(value))  # NaN and infinity become null
-
-
-def main() -> None:
-    run(nntr)
