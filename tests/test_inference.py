@@ -89,7 +89,7 @@ def streaming(steps=1):
 @pytest.mark.parametrize("steps", [1, 4])
 def test_a_stream_is_successive_calls_with_fixed_weights(steps, tmp_path):
     model, x = streaming(steps), np.random.default_rng(0).normal(size=(1, 24, 3))
-    made, golden = inferred(model, tmp_path, x=x)
+    made, _ = inferred(model, tmp_path, x=x)
     calls = [np.asarray(model(part)) for part in np.split(x, 24 // steps, axis=1)]
     given = {f"{n}/head/output": y for n, y in enumerate(calls)}
     assert nntr.assert_parity(made.info, given).golden_iterations == len(calls)

@@ -30,8 +30,9 @@ def _record(share: slice, folder: Path) -> list[str]:
 
 
 def _description(ini: Path) -> list[str]:
-    """The INI without its comments, which depend on the library versions."""
-    return [line for line in ini.read_text(encoding="utf-8").splitlines() if line[:1] != "#"]
+    """The INI without what depends on the library versions or on the processor."""
+    lines = ini.read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if not line.startswith(("#", "rounding = "))]
 
 
 def same_run(stored: Path, fresh: Path) -> bool:
