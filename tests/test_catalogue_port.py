@@ -53,6 +53,7 @@ EXPOSED = {
     ("gru_go_backwards", "gru"): "backward-output-order",
     ("gru_frozen", "gru"): "frozen-recurrent-dx",
     ("fork_and_join", None): "fork-derivative-overwritten concat-order",
+    ("subtract", "merged"): "subtract-order",
     ("shared_layer", None): "shared-gradient-overwritten",
     ("regularizers_l1_l2", "gru"): "l2-gradient-halved",
     ("conv2d_uneven_padding", None): """
@@ -91,6 +92,8 @@ EQUIVALENT = {
     "loss-scaled": {"derivative-scaled"},
     # With two users, keeping one's share is dropping the other's.
     "shared-gradient-overwritten": {"derivative-dropped"},
+    # Exchanging the inputs multiplies the difference by -1.
+    "subtract-order": {"output-scaled"},
 }
 
 # Fair readings of a fault's sentence that the catalogue gets wrong, and how.

@@ -73,6 +73,7 @@ RARE = (
         "optimizer_momentum",
         "optimizer_global_clipnorm",
         "batch_normalization",
+        "subtract",
     ),
 )
 

@@ -14,6 +14,7 @@ LAYERS: dict[str, type[AnyLayer]] = {
     "masking": basic.Masking,
     "activation": basic.ActivationLayer,
     "addition": basic.Addition,
+    "subtract": basic.Subtract,
     "concat": basic.Concat,
     "batch_normalization": normalization.BatchNormalization,
     "layer_normalization": normalization.LayerNormalization,

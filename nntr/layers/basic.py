@@ -87,6 +87,11 @@ class Addition(Layer[basic.AdditionSpec]):
         return [sum(inputs[1:], inputs[0])], lambda dys: (dys * len(inputs), {})
 
 
+class Subtract(Layer[basic.SubtractSpec]):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        return [inputs[0] - inputs[1]], lambda dys: ([dys[0], -dys[0]], {})
+
+
 class Concat(Layer[basic.ConcatSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         axis = self.spec.along(inputs[0].shape)

@@ -155,13 +155,20 @@ class RepeatVectorSpec(LayerSpec, frozen=True, kw_only=True):
 class AdditionSpec(LayerSpec, frozen=True, kw_only=True):
     type = "addition"
 
-    def input_counts(self) -> None:
+    def input_counts(self) -> tuple[int, ...] | None:
         return None
 
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
         for shape in inputs:
             require_shape("every input", shape, inputs[0])
         return inputs[:1]
+
+
+class SubtractSpec(AdditionSpec, frozen=True, kw_only=True):
+    type = "subtract"
+
+    def input_counts(self) -> tuple[int, ...]:
+        return (2,)
 
 
 class ConcatSpec(LayerSpec, frozen=True, kw_only=True):

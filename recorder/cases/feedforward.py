@@ -119,3 +119,10 @@ def shared_layer() -> Keywords:
     one, other, gru = sequence("one"), sequence("other"), layers.GRU(UNITS, name="gru")
     joined = layers.Concatenate(name="joined")([gru(one), gru(other)])
     return {"inputs": [one, other], "outputs": head()(joined)}
+
+
+@revealing
+def subtract() -> Keywords:
+    x = sequence()
+    left, right = (layers.Dense(UNITS, "tanh", name=name)(x) for name in ("left", "right"))
+    return {"inputs": x, "outputs": head()(layers.Subtract(name="merged")([left, right]))}

@@ -131,7 +131,7 @@ def _call(layer: Any, tensors: Tensors, training: bool | None, mask: Any) -> Ten
     # Dropout is always off, so `training` matters to batch normalization alone.
     if training is False and isinstance(layer, keras.layers.BatchNormalization):
         keywords["training"] = False
-    if isinstance(layer, keras.layers.Add | keras.layers.Concatenate):
+    if isinstance(layer, keras.layers.Add | keras.layers.Subtract | keras.layers.Concatenate):
         arguments = [tensors]
     elif isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
         arguments = tensors[:1]

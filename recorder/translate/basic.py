@@ -171,14 +171,16 @@ def reshaping(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
     return c.plan.add(spec, calling(replica), [x], [(shape, natural(len(shape)))])
 
 
-@translates("Add", "Concatenate", options="axis")
+@translates("Add", "Subtract", "Concatenate", options="axis")
 def merging(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     first, rank = inputs[0], len(inputs[0].shape)
     require(all(len(x.shape) == rank for x in inputs), "broadcasting is not implemented")
     inputs = [c.plan.arranged(x, first.axes) for x in inputs]
     unmasked = not any(x.mask for x in inputs)
     spec: LayerSpec = basic.AdditionSpec(name=layer.name)
-    if type(layer) is keras.layers.Concatenate:
+    if type(layer) is keras.layers.Subtract:
+        spec = basic.SubtractSpec(name=layer.name)
+    elif type(layer) is keras.layers.Concatenate:
         axis = layer.axis % rank
         require(axis, "joining along the batch is not implemented")
         require(axis == rank - 1 or unmasked, "joining masked steps is not implemented")

@@ -80,6 +80,11 @@ def addition(call: Call) -> list[Tensor]:
     return [torch.stack(call.inputs).sum(0)]
 
 
+def subtract(call: Call) -> list[Tensor]:
+    first, second = call.inputs
+    return [second - first if call.bug.id == "subtract-order" else first - second]
+
+
 def concat(call: Call) -> list[Tensor]:
     parts = call.inputs[::-1] if call.bug.id == "concat-order" else call.inputs
     return [torch.cat(parts, call.spec.along(parts[0].shape))]

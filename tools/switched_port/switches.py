@@ -91,6 +91,7 @@ SWITCHES = {
     **_fitting(("embedding",), "embedding-index-off-by-one embedding-repeat-lost"),
     **_fitting(("flatten",), "flatten-channels-last"),
     **_fitting(("concat",), "concat-order"),
+    **_fitting(("subtract",), "subtract-order"),
     **_fitting(("gru", *NORMALIZATIONS), "weights-exchanged"),
     **_fitting(
         NORMALIZATIONS,

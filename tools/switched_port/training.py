@@ -21,6 +21,7 @@ LAYERS: dict[str, Callable[[Call], list[Tensor]]] = {
     "permute": basic.permute,
     "repeat_vector": basic.repeat_vector,
     "addition": basic.addition,
+    "subtract": basic.subtract,
     "concat": basic.concat,
     "activation": activations.activation,
     "batch_normalization": normalization.batch_normalization,

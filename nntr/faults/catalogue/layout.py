@@ -10,7 +10,7 @@ import numpy as np
 from nntr.faults.forms.layer import Tampering
 from nntr.faults.site import Site
 from nntr.layers.base import Derivatives, Weights
-from nntr.spec.basic import ConcatSpec, EmbeddingSpec, FlattenSpec, NormalizationSpec
+from nntr.spec.basic import ConcatSpec, EmbeddingSpec, FlattenSpec, NormalizationSpec, SubtractSpec
 from nntr.spec.spatial import ConvolutionSpec
 from nntr.trace.base import Array
 
@@ -356,6 +356,14 @@ class WeightsExchanged(Tampering):
 
 
 class InputsReversed(Tampering):
+    def inputs(self, inputs: list[Array]) -> list[Array]:
+        return inputs[::-1]
+
+    def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
+        return dxs[::-1], gradients
+
+
+class ConcatOrder(InputsReversed):
     """The inputs are joined in the reverse order.
 
     Fix: Join them in the order of input_layers.
@@ -368,8 +376,16 @@ class InputsReversed(Tampering):
     def variants(cls, site: Site) -> Iterable[Self]:
         return cls.when(isinstance(site.spec, ConcatSpec) and len(site.node.inputs) > 1)
 
-    def inputs(self, inputs: list[Array]) -> list[Array]:
-        return inputs[::-1]
 
-    def derivatives(self, dxs: list[Array], gradients: Weights) -> Derivatives:
-        return dxs[::-1], gradients
+class SubtractOrder(InputsReversed):
+    """The inputs of a subtraction are exchanged.
+
+    Fix: Subtract the second of input_layers from the first.
+    Needs: a subtract layer.
+    """
+
+    id = "subtract-order"
+
+    @classmethod
+    def variants(cls, site: Site) -> Iterable[Self]:
+        return cls.when(isinstance(site.spec, SubtractSpec))
