@@ -8,6 +8,7 @@ from nntr.errors import InputError, require
 from recorder.framework import KerasLayer, keras
 from recorder.keras_private import KerasNode, mask_of, node_of, operation_of
 from recorder.masks import read_mask
+from recorder.operators import as_layer
 from recorder.ordering import in_running_order
 
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
@@ -67,7 +68,7 @@ class FlatModel:
             given = [numbers[id(x)] for x in arguments]
             if "mask" in others:
                 others["mask"] = _given_mask(node.operation, others["mask"], numbers)
-            made = self._call(node.operation, given, len(node.outputs), keywords | others)
+            made = self._call(as_layer(node.operation), given, len(node.outputs), keywords | others)
             numbers |= {id(y): number for y, number in zip(node.outputs, made)}
         return [numbers[id(y)] for y in outputs]
 

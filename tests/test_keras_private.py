@@ -38,13 +38,16 @@ OPERATIONS = {
     "ConvertToTensor": keras.ops.convert_to_tensor,
     "LogicalOr": lambda x: keras.ops.logical_or(x, x),
     "Concatenate": lambda x: keras.ops.concatenate([x, x], -1),
+    "Add": lambda x: x + x,
+    "Subtract": lambda x: x - x,
+    "Multiply": lambda x: x * x,
     "OnesLike": keras.ops.ones_like,
     "ZerosLike": keras.ops.zeros_like,
 }
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_the_operations_on_masks_keep_their_names(name):
+def test_the_operations_that_we_read_keep_their_names(name):
     y = OPERATIONS[name](keras.Input(batch_shape=(2, 5, 1)))
     assert keras_private.stock_operation_name(keras_private.operation_of(y)) == name
 

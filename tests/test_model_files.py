@@ -430,7 +430,7 @@ def test_a_function_is_recorded_with_a_progress_bar_in_a_terminal(tmp_path):
     (tmp_path / "net.py").write_text(
         "import keras\n"
         "def build(): return [keras.Input((5, 3)), keras.layers.GRU(4)]\n"
-        "def odd(): return [keras.Input((5, 3)), keras.layers.GRU(4, activation='softsign')]\n"
+        "def odd(): return [keras.Input((5, 3)), keras.layers.GRU(4, 'exponential')]\n"
     )
     reader, terminal = pty.openpty()
     done = run(
@@ -446,5 +446,5 @@ def test_a_function_is_recorded_with_a_progress_bar_in_a_terminal(tmp_path):
     assert done.returncode == 0
     assert b"Recording" in os.read(reader, 1 << 16)
     nntr.assert_parity(tmp_path / "g.info")
-    assert_refused(run("nntr-record", "net.py:odd", "-o", "g", cwd=tmp_path), "activation=softsign")
+    assert_refused(run("nntr-record", "net.py:odd", "-o", "g", cwd=tmp_path), "=exponential")
     nntr.assert_parity(tmp_path / "g.info")

@@ -115,6 +115,52 @@ def test_merged_masks_and_nested_models_train_like_train_on_batch(working_masks,
     assert_trains_like_keras(model, tmp_path)
 
 
+MASKED_BLOCKS = {
+    "prelu": lambda h: layers.PReLU("glorot_uniform", shared_axes=1)(h),
+    "rescaling": lambda h: layers.Rescaling(2, np.arange(4) / 8)(h),
+    "normalization": lambda h: layers.Normalization(mean=0.2, variance=0.5)(h),
+    "ceiling": lambda h: layers.ReLU(0.2)(h),
+    "depthwise": lambda h: layers.DepthwiseConv1D(2)(h),
+    "separable": lambda h: layers.SeparableConv1D(3, 2)(h),
+    "padding": lambda h: layers.ZeroPadding1D((0, 1))(h),
+    "cropping": lambda h: layers.Cropping1D((0, 1))(h),
+    "subtract": lambda h: layers.Subtract()([h, layers.Dense(1)(h)]),
+    "average": lambda h: layers.Average()([h, layers.Dense(4)(h)]),
+    "multiply": lambda h: layers.Multiply()([h, layers.Dense(4)(h)]),
+    "multiply by a vector": lambda h: layers.Multiply()([layers.GRU(4)(h), h]),
+    "operators": lambda h: h * h - layers.Dense(4)(h),
+}
+
+
+@pytest.mark.parametrize("block", MASKED_BLOCKS)
+def test_a_mask_passes_or_ends_as_in_keras(block, tmp_path):
+    x = keras.Input((6, 3))
+    h = layers.Dense(4, bias_initializer="ones")(layers.Masking()(x))
+    model = keras.Model(x, layers.GRU(2)(MASKED_BLOCKS[block](h)))
+    model.compile("sgd", "mse", run_eagerly=True)
+    assert_trains_like_keras(model, tmp_path, iterations=2)
+    nntr.assert_parity(tmp_path / "ours.info")
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (4, 5, 7)], ids=["1-D", "2-D"])
+def test_channels_first_layers_train_like_train_on_batch(shape, tmp_path):
+    def spatial(kind, *arguments, **options):
+        made = getattr(layers, f"{kind}{len(shape) - 1}D")
+        return made(*arguments, **options, data_format="channels_first")
+
+    stack = [
+        spatial("ZeroPadding", (1, 2)),
+        spatial("DepthwiseConv", 2, depth_multiplier=2),
+        layers.PReLU("glorot_uniform", shared_axes=2),
+        spatial("SeparableConv", 6, 3, 2, "same", bias_initializer="glorot_uniform"),
+        spatial("Conv", 3, 2, groups=3),
+    ]
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model.compile("sgd", "mse", run_eagerly=True)
+    assert_trains_like_keras(model, tmp_path, iterations=2)
+    nntr.assert_parity(tmp_path / "ours.info")
+
+
 STACKS = {
     "rnn": lambda: [layers.SimpleRNN(4, return_sequences=True), layers.SimpleRNN(5)],
     "gru": lambda: [layers.GRU(4, return_sequences=True), layers.GRU(5, go_backwards=True)],

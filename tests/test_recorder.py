@@ -137,13 +137,15 @@ class MyDense(layers.Dense):
     [
         (lambda: layers.GRU(3, kernel_constraint="max_norm"), "kernel_constraint=MaxNorm"),
         (lambda: layers.LSTM(3, activity_regularizer="l2"), "activity_regularizer=L2"),
-        (lambda: layers.GRU(3, activation="softsign"), "activation=softsign"),
+        (lambda: layers.GRU(3, activation="exponential"), "activation=exponential"),
         (lambda: layers.Dense(3, activation=lambda x: x), "activation=<lambda>"),
         (lambda: layers.Dense(3, dtype="float16"), "dtype=float16"),
         (lambda: layers.Dense(3, lora_rank=2), "lora_rank=2"),
-        (lambda: layers.Conv1D(4, 2, groups=2), "groups=2"),
-        (lambda: layers.BatchNormalization(scale=False), "scale=False"),
-        (lambda: layers.ReLU(max_value=6), "max_value=6"),
+        (lambda: layers.ReLU(max_value=6, negative_slope=0.1), "max_value with a slope"),
+        (lambda: layers.GRU(3, activation=layers.ReLU(max_value=2)), "max_value=2.0"),
+        (lambda: layers.PReLU(alpha_constraint="non_neg"), "alpha_constraint=NonNeg"),
+        (lambda: layers.Normalization(axis=0), "along the batch"),
+        (lambda: layers.Rescaling(np.ones((2, 1, 1, 1))), "enlarges the input"),
         (lambda: layers.ReLU(threshold=0.5), "threshold=0.5"),
         (
             lambda: layers.Bidirectional(
@@ -194,6 +196,27 @@ def test_an_option_that_we_do_not_implement_is_refused_by_name(layer, named, tmp
 def test_bad_keywords_are_refused_by_name(keywords, named, tmp_path):
     with pytest.raises(nntr.InputError, match=named):
         record(small(layers.GRU(2)), tmp_path / "case", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "named"),
+    [
+        ((3, 3, 4), lambda x: x * layers.GlobalMaxPooling1D()(x), "two ranks"),
+        ((3, 5, 4), lambda x: x * 2, "a constant"),
+        ((3, 5, 4), lambda x: x / x, "Divide"),
+        ((3, 5, 5, 4), lambda x: layers.DepthwiseConv2D(2, (1, 2))(x), r"strides=\(1, 2\)"),
+        (
+            (3, 5, 4),
+            lambda x: layers.Add()([x, layers.Masking()(layers.MaxPooling1D(5)(x))]),
+            "masked input over time",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_combination_that_we_do_not_implement_is_refused_by_name(shape, block, named, tmp_path):
+    x = keras.Input(batch_shape=shape)
+    with pytest.raises(nntr.InputError, match=named):
+        record(keras.Model(x, block(x)), tmp_path / "case")
 
 
 def test_a_mask_that_the_model_computes_itself_is_refused(tmp_path):

@@ -1,6 +1,6 @@
 """NumPy layers with hand-written backward passes, by INI type."""
 
-from nntr.layers import basic, losses, normalization, recurrent, spatial, sru
+from nntr.layers import basic, featurewise, losses, merging, normalization, recurrent, spatial, sru
 from nntr.layers.base import AnyLayer, Layer
 
 __all__ = ["LAYERS", "Layer"]
@@ -13,13 +13,21 @@ LAYERS: dict[str, type[AnyLayer]] = {
     "embedding": basic.Embedding,
     "masking": basic.Masking,
     "activation": basic.ActivationLayer,
-    "addition": basic.Addition,
-    "subtract": basic.Subtract,
-    "concat": basic.Concat,
+    "fill_padding": basic.FillPadding,
+    "addition": merging.Addition,
+    "average": merging.Average,
+    "subtract": merging.Subtract,
+    "multiply": merging.Multiply,
+    "concat": merging.Concat,
+    "prelu": featurewise.PReLU,
+    "rescaling": featurewise.Rescaling,
+    "normalization": featurewise.FixedNormalization,
     "batch_normalization": normalization.BatchNormalization,
     "layer_normalization": normalization.LayerNormalization,
     **dict.fromkeys(("conv1d", "conv2d"), spatial.Convolution),
     "pooling2d": spatial.Pooling,
+    "zero_padding": spatial.ZeroPadding,
+    "cropping": spatial.Cropping,
     **dict.fromkeys(("rnn", "gru", "lstm"), recurrent.Sequence),
     **dict.fromkeys(("rnncell", "grucell", "lstmcell", "zoneout_lstmcell"), recurrent.SingleStep),
     "gru_block_cell": recurrent.GRUBlockCell,

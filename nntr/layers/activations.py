@@ -138,4 +138,15 @@ ACTIVATIONS = {
     "mish": _self_gated(
         lambda x: np.tanh(softplus(x)), lambda x: (1 - np.tanh(softplus(x)) ** 2) * sigmoid(x)
     ),
+    "relu6": Activation(
+        lambda x, out: np.clip(x, 0, 6, out=out),
+        lambda x, y, out: ((y > 0) & (y < 6)).astype(y.dtype),
+        curved=False,
+    ),
+    "hard_swish": _self_gated(
+        lambda x: np.clip(x / 6 + 0.5, 0, 1), lambda x: (np.abs(x) < 3) * x.dtype.type(1 / 6)
+    ),
+    "softsign": Activation(
+        from_formula(lambda x: x / (1 + np.abs(x))), lambda x, y, out: np.square(1 - np.abs(y))
+    ),
 }

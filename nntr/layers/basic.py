@@ -1,6 +1,4 @@
-"""Dense, elementwise, joining and reshaping layers."""
-
-from itertools import accumulate
+"""Dense, elementwise and reshaping layers."""
 
 import numpy as np
 
@@ -71,6 +69,13 @@ class Masking(Layer[basic.MaskingSpec]):
         return [x * real], lambda dys: ([dys[0] * real], {})
 
 
+class FillPadding(Layer[basic.FillPaddingSpec]):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        real = True if mask is None else mask[:, None, :, None]
+        y = np.where(real, inputs[0], self.spec.fill_value)
+        return [y], lambda dys: ([np.where(real, dys[0], 0)], {})
+
+
 class ActivationLayer(Layer[basic.ActivationSpec]):
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x] = inputs
@@ -78,22 +83,10 @@ class ActivationLayer(Layer[basic.ActivationSpec]):
             y = softmax(x)
             return [y], lambda dys: ([y * (dys[0] - (dys[0] * y).sum(axis=-1, keepdims=True))], {})
         function = self.activations["activation"]
-        y = function(x)
-        return [y], lambda dys: ([dys[0] * function.slope(x, y, None)], {})
+        y, ceiling = function(x), self.spec.max_value
 
+        def back(dys: list[Array]) -> Derivatives:
+            dx = dys[0] * function.slope(x, y, None)
+            return [dx if ceiling is None else dx * (y <= np.float32(ceiling))], {}
 
-class Addition(Layer[basic.AdditionSpec]):
-    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
-        return [sum(inputs[1:], inputs[0])], lambda dys: (dys * len(inputs), {})
-
-
-class Subtract(Layer[basic.SubtractSpec]):
-    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
-        return [inputs[0] - inputs[1]], lambda dys: ([dys[0], -dys[0]], {})
-
-
-class Concat(Layer[basic.ConcatSpec]):
-    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
-        axis = self.spec.along(inputs[0].shape)
-        cuts = list(accumulate(x.shape[axis] for x in inputs[:-1]))
-        return [np.concatenate(inputs, axis)], lambda dys: (np.split(dys[0], cuts, axis), {})
+        return [y if ceiling is None else np.minimum(y, ceiling)], back

@@ -30,7 +30,8 @@ class Normalization(Layer[Spec]):
     ) -> Forward:
         """`moments` depend on x along `over`; gamma and beta are constant along `shared`."""
         shape = [1 if axis in shared else n for axis, n in enumerate(x.shape)]
-        gamma, beta = weights["gamma"].reshape(shape), weights["beta"].reshape(shape)
+        gamma = weights["gamma"].reshape(shape) if self.spec.scale else 1.0
+        beta = weights["beta"].reshape(shape) if self.spec.center else 0.0
         mean, variance = moments
         scale = self.inverse_deviation(variance)
         standard = (x - mean) * scale

@@ -1,10 +1,10 @@
-"""Convolution and pooling, as whole-array operations on a view of every window."""
+"""Convolution and pooling, on a view of every window at once; and padding and cropping."""
 
 import numpy as np
 
 from nntr.layers.base import Derivatives, Forward, Layer, Weights
 from nntr.spec.base import Shape
-from nntr.spec.spatial import ConvolutionSpec, Pooling2DSpec, Window
+from nntr.spec.spatial import ConvolutionSpec, CroppingSpec, Pooling2DSpec, Window, ZeroPaddingSpec
 from nntr.trace.base import Array
 
 
@@ -38,29 +38,36 @@ def overlay(d_patches: Array, window: Window, shape: Shape) -> Array:
     return padded[:, :, top : top + shape[2], left : left + shape[3]]
 
 
+def _batch_last(grouped: Array) -> Array:
+    """(N, groups, rows, positions) -> (groups, rows, N x positions)"""
+    return grouped.transpose(1, 2, 0, 3).reshape(*grouped.shape[1:3], -1)
+
+
 class Convolution(Layer[ConvolutionSpec]):
     """conv2d, and conv1d as its case of height one."""
 
     def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
         [x], window = inputs, self.spec.window(inputs[0].shape)
-        filters = weights["filter"].reshape(self.spec.filters, -1)
+        groups = self.spec.groups
+        filters = weights["filter"].reshape(groups, self.spec.filters // groups, -1)
         cut = patches(x, window).transpose(0, 1, 4, 5, 2, 3)
-        columns = cut.reshape(len(x), filters.shape[1], -1)
-        y = filters @ columns
+        columns = cut.reshape(len(x), groups, filters.shape[2], -1)
+        y = filters @ columns  # (N, groups, filters of a group, positions)
         if "bias" in weights:
-            y += weights["bias"][:, None]
+            y += weights["bias"].reshape(groups, -1, 1)
 
         def back(dys: list[Array]) -> Derivatives:
             dy = dys[0].reshape(y.shape)
-            d_filters = np.tensordot(dy, columns, ((0, 2), (0, 2)))
-            d_patches = (filters.T @ dy).reshape(cut.shape).transpose(0, 1, 4, 5, 2, 3)
+            d_filters = _batch_last(dy) @ _batch_last(columns).swapaxes(1, 2)
+            d_columns = filters.swapaxes(1, 2) @ dy
+            d_patches = d_columns.reshape(cut.shape).transpose(0, 1, 4, 5, 2, 3)
             gradients = {
                 "filter": d_filters.reshape(weights["filter"].shape),
-                "bias": dy.sum((0, 2)),
+                "bias": dy.sum((0, 3)).ravel(),
             }
             return [overlay(d_patches, window, x.shape)], gradients
 
-        return [y.reshape(*y.shape[:2], *window.positions)], back
+        return [y.reshape(len(x), -1, *window.positions)], back
 
 
 class Pooling(Layer[Pooling2DSpec]):
@@ -90,3 +97,24 @@ class Pooling(Layer[Pooling2DSpec]):
 
     def spread(self, dy: Array, shares: Array, window: Window, shape: Shape) -> Array:
         return overlay(dy[..., None, None] * shares, window, shape)
+
+
+def _padded(x: Array, sides: Shape) -> Array:
+    return np.pad(x, ((0, 0), (0, 0), sides[:2], sides[2:]))
+
+
+def _cropped(x: Array, sides: Shape) -> Array:
+    top, bottom, left, right = sides
+    return x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
+
+
+class ZeroPadding(Layer[ZeroPaddingSpec]):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        sides = self.spec.padding
+        return [_padded(inputs[0], sides)], lambda dys: ([_cropped(dys[0], sides)], {})
+
+
+class Cropping(Layer[CroppingSpec]):
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        sides = self.spec.cropping
+        return [_cropped(inputs[0], sides)], lambda dys: ([_padded(dys[0], sides)], {})

@@ -16,17 +16,19 @@ Rate = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 Elementwise = Literal[
     "none", "sigmoid", "tanh", "relu", "leaky_relu", "swish", "gelu", "tanh_gelu", "sigmoid_gelu",
-    "softplus", "elu", "selu", "mish", "hard_sigmoid", "hard_sigmoid_keras2",
+    "softplus", "elu", "selu", "mish", "hard_sigmoid", "hard_sigmoid_keras2", "relu6",
+    "hard_swish", "softsign",
 ]  # fmt: skip
 ActivationName = Literal[Elementwise, "softmax"]
-Role = Literal["kernel", "recurrent", "bias", "state", "mask"]
+Role = Literal["kernel", "recurrent", "bias", "state", "mask", "constant"]
 
 
 class Weight(NamedTuple):
     """One of a layer's stored tensors. Code asks for its role, and never reads that from its name.
 
     A kernel multiplies the input, and a recurrent one the state. A state is rewritten by the
-    forward pass, as moving statistics are. A mask is a stored draw of dropout.
+    forward pass, as moving statistics are. A mask is a stored draw of dropout. A constant is
+    fixed by the model, and never changes.
     """
 
     role: Role

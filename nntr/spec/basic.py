@@ -1,4 +1,4 @@
-"""Dense, elementwise, joining, reshaping and normalizing layers."""
+"""Dense, elementwise, reshaping and normalizing layers."""
 
 from math import prod
 from typing import Annotated, Literal
@@ -75,9 +75,28 @@ class MaskingSpec(LayerSpec, frozen=True, kw_only=True):
         return self.mask_value
 
 
+class FillPaddingSpec(LayerSpec, frozen=True, kw_only=True):
+    type = "fill_padding"
+    spelled = ("fill_value",)
+    mask_from: tuple[str, ...]
+    fill_value: Annotated[float, Meta(ge=-3e38, le=3e38)] = 0.0
+
+    def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        require(inputs[0][1] == 1, f"needs a sequence 1:T:F, not {spell(inputs[0])}")
+        return inputs
+
+    def mask_sources(self) -> tuple[str, ...]:
+        return self.mask_from
+
+
 class ActivationSpec(LayerSpec, frozen=True, kw_only=True):
     type = "activation"
     spelled = ("activation",)
+    max_value: Amount | None = None  # a ceiling on the output
+
+    def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        require(self.max_value is None or self.activation == "relu", "max_value needs a relu")
+        return inputs
 
     def activations(self) -> dict[str, str]:
         return {} if self.activation == "softmax" else {"activation": self.activation}
@@ -152,48 +171,14 @@ class RepeatVectorSpec(LayerSpec, frozen=True, kw_only=True):
         return self.steps
 
 
-class AdditionSpec(LayerSpec, frozen=True, kw_only=True):
-    type = "addition"
-
-    def input_counts(self) -> tuple[int, ...] | None:
-        return None
-
-    def outputs(self, inputs: list[Shape]) -> list[Shape]:
-        for shape in inputs:
-            require_shape("every input", shape, inputs[0])
-        return inputs[:1]
-
-
-class SubtractSpec(AdditionSpec, frozen=True, kw_only=True):
-    type = "subtract"
-
-    def input_counts(self) -> tuple[int, ...]:
-        return (2,)
-
-
-class ConcatSpec(LayerSpec, frozen=True, kw_only=True):
-    type = "concat"
-    axis: Axis | None = None
-
-    def input_counts(self) -> None:
-        return None
-
-    def along(self, shape: Shape) -> int:
-        return self.axis or (3 if shape[1] > 1 else 1)
-
-    def outputs(self, inputs: list[Shape]) -> list[Shape]:
-        axis = self.along(inputs[0])
-        before, after = inputs[0][:axis], inputs[0][axis + 1 :]
-        for shape in inputs:
-            require_shape(f"an input joined on axis {axis}", shape, (*before, shape[axis], *after))
-        return [(*before, sum(shape[axis] for shape in inputs), *after)]
-
-
 class NormalizationSpec(WeightedSpec, frozen=True, kw_only=True):
     epsilon: Amount = 0.001
+    scale: bool = True
+    center: bool = True
 
     def scale_and_shift(self, shape: Shape) -> dict[str, Weight]:
-        return {"gamma": Weight("kernel", shape, is_scale=True), "beta": Weight("bias", shape)}
+        gamma = {"gamma": Weight("kernel", shape, is_scale=True)} if self.scale else {}
+        return gamma | ({"beta": Weight("bias", shape)} if self.center else {})
 
 
 class BatchNormalizationSpec(NormalizationSpec, frozen=True, kw_only=True):

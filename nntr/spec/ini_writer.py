@@ -4,6 +4,7 @@ import numpy as np
 
 from nntr.spec.base import Section
 from nntr.spec.ini_reader import keys_of
+from nntr.spec.merging import MultiplySpec
 from nntr.spec.model import Model
 from nntr.spec.recurrent import SequenceSpec
 from nntr.spec.registry import EXTENSION_KEYS, EXTENSION_KEYS_OF, EXTENSION_VALUES
@@ -30,6 +31,8 @@ def extensions(model: Model) -> list[str]:
         used |= EXTENSION_VALUES & {v for k, v in keys.items() if k == "type" or "activation" in k}
         if isinstance(section, SequenceSpec) and len(section.input_layers) > 1:
             used.add("initial state")
+        if isinstance(section, MultiplySpec) and len(section.input_layers) != 2:
+            used.add("multiply of other than two inputs")
     return sorted(used)
 
 

@@ -1,12 +1,12 @@
 """Every section type by its INI name, and which types, keys and values nntrainer lacks."""
 
-from nntr.spec import basic, losses, model, recurrent, spatial
+from nntr.spec import basic, featurewise, losses, merging, model, recurrent, spatial
 from nntr.spec.base import LayerSpec
 from nntr.spec.model import OptimizerSpec
 
 LAYER_SPECS: dict[str, type[LayerSpec]] = {
     kind.type: kind
-    for module in (basic, spatial, recurrent, losses)
+    for module in (basic, merging, featurewise, spatial, recurrent, losses)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, LayerSpec) and kind.type
 } | {"grucell": recurrent.GRUCellSpec}
@@ -17,7 +17,8 @@ OPTIMIZER_SPECS: dict[str, type[OptimizerSpec]] = {
 EXTENSION_VALUES = {
     "masking", "repeat_vector", "gru_block_cell", "sru", "sru_cell", "mae", "binary_crossentropy",
     "categorical_crossentropy", "sparse_categorical_crossentropy", "rmsprop", "hard_sigmoid",
-    "hard_sigmoid_keras2",
+    "hard_sigmoid_keras2", "relu6", "hard_swish", "softsign", "average", "fill_padding", "prelu",
+    "rescaling", "normalization", "zero_padding", "cropping",
 }  # fmt: skip
 EXTENSION_KEYS = {
     "separate_labels", "negative_slope", "mask_zero", "mask_from", "zero_output_for_mask",
@@ -25,7 +26,7 @@ EXTENSION_KEYS = {
     "statistics", "loss_weight", "mean_over_steps", "kernel_l1", "kernel_l2", "recurrent_l1",
     "recurrent_l2", "bias_l1", "bias_l2", "nesterov", "amsgrad", "staircase", "inverse_time_decay",
     "decoupled_weight_decay", "mean_over_padding", "clipnorm", "global_clipnorm", "clipvalue",
-    "variance_corrections",
+    "variance_corrections", "broadcast", "groups", "max_value", "scale", "center",
 }  # fmt: skip
 # Keys that nntrainer has, but not on these types.
 EXTENSION_KEYS_OF = {

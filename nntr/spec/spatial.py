@@ -1,4 +1,4 @@
-"""Convolution and pooling: windows that slide over (H, W)."""
+"""Layers that work along (H, W): convolution, pooling, padding and cropping."""
 
 from math import prod
 from typing import Annotated, Literal, NamedTuple
@@ -6,9 +6,10 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta
 
 from nntr.errors import InputError, require
-from nntr.spec.base import Count, LayerSpec, Shape, Weight, WeightedSpec, spell
+from nntr.spec.base import Count, Index, LayerSpec, Shape, Weight, WeightedSpec, spell
 
 Pair = Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)]
+Sides = Annotated[tuple[Index, ...], Meta(min_length=4, max_length=4)]  # top, bottom, left, right
 
 
 class Window(NamedTuple):
@@ -55,6 +56,7 @@ def _numbers(text: str) -> list[int]:
 
 class ConvolutionSpec(WeightedSpec, frozen=True, kw_only=True):
     filters: Count
+    groups: Count = 1
     padding: str = "valid"
     disable_bias: bool = False
 
@@ -62,11 +64,16 @@ class ConvolutionSpec(WeightedSpec, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        channels = inputs[0][1]
+        require(
+            channels % self.groups == self.filters % self.groups == 0,
+            f"groups must divide the {channels} channels and the {self.filters} filters",
+        )
         return [(inputs[0][0], self.filters, *self.window(inputs[0]).positions)]
 
     def weights(self, inputs: list[Shape]) -> dict[str, Weight]:
         bias = {} if self.disable_bias else {"bias": Weight("bias", (self.filters,))}
-        shape = (self.filters, inputs[0][1], *self.window(inputs[0]).size)
+        shape = (self.filters, inputs[0][1] // self.groups, *self.window(inputs[0]).size)
         return {"filter": Weight("kernel", shape), **bias}
 
     def workspace(self, inputs: list[Shape]) -> int:
@@ -133,3 +140,23 @@ class Pooling2DSpec(LayerSpec, frozen=True, kw_only=True):
 
     def workspace(self, inputs: list[Shape]) -> int:
         return self.window(inputs[0]).workspace(inputs[0])
+
+
+class ZeroPaddingSpec(LayerSpec, frozen=True, kw_only=True):
+    type = "zero_padding"
+    padding: Sides
+
+    def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        (batch, channels, height, width), (top, bottom, left, right) = inputs[0], self.padding
+        return [(batch, channels, top + height + bottom, left + width + right)]
+
+
+class CroppingSpec(LayerSpec, frozen=True, kw_only=True):
+    type = "cropping"
+    cropping: Sides
+
+    def outputs(self, inputs: list[Shape]) -> list[Shape]:
+        (batch, channels, height, width), (top, bottom, left, right) = inputs[0], self.cropping
+        kept = height - top - bottom, width - left - right
+        require(min(kept) > 0, f"cropping leaves nothing of {spell(inputs[0])}")
+        return [(batch, channels, *kept)]

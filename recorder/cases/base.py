@@ -14,6 +14,7 @@ CASES: dict[str, Callable[[], Keywords]] = {}  # by path under goldens/, without
 layers = keras.layers
 # All different and at least 3, so that no swapped axis and no lost term can pass.
 BATCH, STEPS, FEATURES, UNITS, CLASSES = 3, 5, 4, 6, 7
+IMAGE = (BATCH, 5, 6, 4)
 
 
 def case(path: str, build: Callable[..., Keywords], *args: Any, **keywords: Any) -> None:
@@ -41,6 +42,11 @@ def head(**options: Any) -> Any:
 def chain(*stack: Any, batch: int = BATCH, **keywords: Any) -> Keywords:
     """A sequence input, these layers, and a dense head."""
     return {"model": [sequence(batch=batch), *stack, head()], **keywords}
+
+
+def image_chain(*stack: Any, **keywords: Any) -> Keywords:
+    model = [keras.Input(batch_shape=IMAGE, name="input"), *stack, layers.Flatten(), head()]
+    return {"model": model, "iteration": 2, **keywords}
 
 
 def case_keywords(path: str) -> Keywords:

@@ -7,19 +7,19 @@ import numpy as np
 from recorder import oracles
 from recorder.cases.base import (
     BATCH,
+    IMAGE,
     STEPS,
     UNITS,
     Keywords,
     case,
     chain,
     head,
+    image_chain,
     layers,
     revealing,
     sequence,
 )
 from recorder.framework import keras
-
-IMAGE = (BATCH, 5, 6, 4)
 
 
 def _dense(**options: Any) -> Any:
@@ -28,7 +28,7 @@ def _dense(**options: Any) -> Any:
 
 for _name in (
     *("sigmoid", "tanh", "relu", "softmax", "swish", "gelu", "softplus", "elu", "selu", "mish"),
-    *("leaky_relu", "tanh_gelu", "sigmoid_gelu"),
+    *("leaky_relu", "tanh_gelu", "sigmoid_gelu", "softsign"),
 ):
     _function = getattr(oracles, _name, _name)
     case(
@@ -37,6 +37,16 @@ for _name in (
         _function,
     )
 case("revealing/activation_leaky_relu_keras", lambda: chain(_dense(), layers.LeakyReLU(0.2)))
+
+
+def _wide(activation: Any) -> Keywords:
+    """Inputs within ±9, so that every piece of the activation is reached."""
+    return chain(layers.Rescaling(9.0), activation, optimizer=keras.optimizers.SGD(0.01))
+
+
+case("revealing/activation_relu6", lambda: _wide(layers.ReLU(max_value=6)))
+case("revealing/activation_relu_max_value", lambda: _wide(layers.ReLU(max_value=2.5)))
+case("revealing/activation_hard_swish", lambda: _wide(layers.Activation("hard_swish")))
 case("revealing/dense_no_bias", lambda: chain(_dense(use_bias=False)))
 case("revealing/dense_frozen", lambda: chain(_dense(trainable=False)))
 case("revealing/flatten", lambda: chain(layers.GRU(UNITS, return_sequences=True), layers.Flatten()))
@@ -51,6 +61,18 @@ case(
     lambda: chain(_dense(), layers.BatchNormalization(trainable=False)),
 )
 case(
+    "revealing/batch_normalization_no_scale",
+    lambda: chain(layers.BatchNormalization(momentum=0.9, scale=False)),
+)
+case(
+    "revealing/batch_normalization_no_center",
+    lambda: chain(layers.BatchNormalization(momentum=0.9, center=False)),
+)
+case(
+    "revealing/layer_normalization_plain",
+    lambda: chain(_dense(), layers.LayerNormalization(scale=False, center=False)),
+)
+case(
     "revealing/conv1d_causal",
     lambda: chain(layers.Conv1D(UNITS, 3, padding="causal", dilation_rate=2)),
 )
@@ -61,30 +83,33 @@ case(
 )
 
 
-def _image(*stack: Any, **keywords: Any) -> Keywords:
-    model = [keras.Input(batch_shape=IMAGE, name="input"), *stack, layers.Flatten(), head()]
-    return {"model": model, "iteration": 2, **keywords}
-
-
 def _ties() -> Any:
     return np.floor(np.random.default_rng(0).uniform(-2, 3, IMAGE)) / 4
 
 
-case("revealing/conv2d_uneven_padding", lambda: _image(layers.Conv2D(3, (2, 3), (1, 2), "same")))
-case("revealing/conv2d_dilation", lambda: _image(layers.Conv2D(3, (2, 3), dilation_rate=2)))
-case("revealing/conv2d_frozen", lambda: _image(layers.Conv2D(3, 3, trainable=False)))
+case(
+    "revealing/conv2d_uneven_padding", lambda: image_chain(layers.Conv2D(3, (2, 3), (1, 2), "same"))
+)
+case("revealing/conv2d_dilation", lambda: image_chain(layers.Conv2D(3, (2, 3), dilation_rate=2)))
+case("revealing/conv2d_frozen", lambda: image_chain(layers.Conv2D(3, 3, trainable=False)))
 case(
     "revealing/average_pooling_uneven_padding",
-    lambda: _image(layers.AveragePooling2D(2, 1, "same")),
+    lambda: image_chain(layers.AveragePooling2D(2, 1, "same")),
 )
 case(
-    "revealing/max_pooling_ties", lambda: _image(layers.MaxPooling2D((2, 3), 2, "same"), x=_ties())
+    "revealing/max_pooling_ties",
+    lambda: image_chain(layers.MaxPooling2D((2, 3), 2, "same"), x=_ties()),
 )
-case("revealing/global_max_pooling_ties", lambda: _image(layers.GlobalMaxPooling2D(), x=_ties()))
-case("revealing/layer_normalization_image", lambda: _image(layers.LayerNormalization(axis=[2, 3])))
+case(
+    "revealing/global_max_pooling_ties", lambda: image_chain(layers.GlobalMaxPooling2D(), x=_ties())
+)
+case(
+    "revealing/layer_normalization_image",
+    lambda: image_chain(layers.LayerNormalization(axis=[2, 3])),
+)
 case(
     "revealing/batch_normalization_keras2",
-    lambda: _image(
+    lambda: image_chain(
         layers.MaxPooling2D(2),  # few values per channel, so that the corrections are large
         oracles.Keras2BatchNormalization(fused_axes=[3], sample_variance=True, momentum=0.9),
     ),
@@ -119,10 +144,3 @@ def shared_layer() -> Keywords:
     one, other, gru = sequence("one"), sequence("other"), layers.GRU(UNITS, name="gru")
     joined = layers.Concatenate(name="joined")([gru(one), gru(other)])
     return {"inputs": [one, other], "outputs": head()(joined)}
-
-
-@revealing
-def subtract() -> Keywords:
-    x = sequence()
-    left, right = (layers.Dense(UNITS, "tanh", name=name)(x) for name in ("left", "right"))
-    return {"inputs": x, "outputs": head()(layers.Subtract(name="merged")([left, right]))}

@@ -94,6 +94,7 @@ case("revealing/lstm_swish", _one, "lstm", activation="swish")
 case("revealing/gru_softplus", _one, "gru", activation="softplus")
 case("revealing/rnn_leaky_relu", _one, "rnn", activation=oracles.leaky_relu)
 case("revealing/rnn_linear", _one, "rnn", activation=None)
+case("revealing/lstm_softsign", _one, "lstm", activation="softsign")
 case("revealing/lstm_hard_sigmoid", _one, "lstm", recurrent_activation="hard_sigmoid")
 case(
     "revealing/gru_hard_sigmoid_keras2",

@@ -10,6 +10,7 @@ from recorder.framework import keras
 from recorder.masks import SameMask
 from recorder.ordering import in_running_order
 from recorder.translate.context import keras_errors
+from recorder.translate.merging import MERGING_LAYERS
 
 Tensors = list[Any]
 
@@ -131,7 +132,7 @@ def _call(layer: Any, tensors: Tensors, training: bool | None, mask: Any) -> Ten
     # Dropout is always off, so `training` matters to batch normalization alone.
     if training is False and isinstance(layer, keras.layers.BatchNormalization):
         keywords["training"] = False
-    if isinstance(layer, keras.layers.Add | keras.layers.Subtract | keras.layers.Concatenate):
+    if type(layer).__name__ in MERGING_LAYERS:
         arguments = [tensors]
     elif isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
         arguments = tensors[:1]

@@ -14,6 +14,7 @@ OLD_HARD_SIGMOID = "hard_sigmoid of Keras 2"  # no function of the user's can ha
 # Before these versions, a file with such an activation means a function of the user's.
 ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
     "swish": (2, 3), "silu": (2, 4), "gelu": (2, 4), "leaky_relu": (2, 4), "mish": (2, 13),
+    "relu6": (3, 0), "hard_silu": (3, 0),
 }  # fmt: skip
 _EARLY_OPTIMIZERS = ("SGD", "Adam", "RMSprop")  # AdamW came after the options that changed
 

@@ -12,6 +12,7 @@ import numpy as np
 from nntr.errors import InputError, require
 from nntr.spec.base import LayerSpec, Shape, Weight
 from nntr.spec.basic import EmbeddingSpec
+from nntr.spec.featurewise import PReLUSpec
 from nntr.spec.recurrent import SRUSpec
 from nntr.spec.spatial import Pooling2DSpec
 from nntr.trace.base import Array
@@ -32,7 +33,7 @@ def draw_weight(random: Random, spec: LayerSpec, weight: Weight, shape: Shape) -
         return np.zeros(shape)
     if weight.is_scale:
         return random.uniform(0.5, 1.5, shape)
-    if weight.role in ("bias", "state"):
+    if weight.role in ("bias", "state") or isinstance(spec, PReLUSpec):
         return random.uniform(0.1, 0.5, shape) * np.where(random.random(shape) < 0.5, -1, 1)
     fan_in = min(shape) if isinstance(spec, SRUSpec) else prod(shape[:-1])
     return random.uniform(-1, 1, shape) * np.sqrt(2 / (3 if spec.reads_indices else max(fan_in, 2)))

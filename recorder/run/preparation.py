@@ -200,7 +200,7 @@ class Setup:
         for name, step in self.plan.steps.items():
             declared = self.graph.node(name).declared.values()
             for weight, (variable, _) in zip(declared, step.weights):
-                if id(variable) not in kept:
+                if id(variable) not in kept and weight.role != "constant":
                     kept.add(id(variable))
                     drawn = data.draw_weight(self.random, step.spec, weight, tuple(variable.shape))
                     variable.assign(drawn.astype(np.float32))

@@ -34,9 +34,6 @@ OPTION_RULES: dict[str, OptionRule] = {
     "seed": IDLE,
     "noise_shape": IDLE,
     # Implemented at Keras's default alone.
-    "groups": _only(1),
-    "center": _only(True),
-    "scale": _only(True),
     "alpha": _only(1.0),
     "renorm_momentum": _only(0.99, skipped_in_files=True),
     # Some versions of Keras save these even when they are off, and others do not know them.

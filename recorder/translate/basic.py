@@ -1,4 +1,4 @@
-"""Dense, elementwise, joining, reshaping and normalizing layers."""
+"""Dense, elementwise, reshaping and normalizing layers."""
 
 from math import prod
 from typing import Any
@@ -25,7 +25,7 @@ def calling(replica: KerasLayer, **keywords: Any) -> Run:
     return lambda inputs, mask: replica(inputs[0], **keywords)
 
 
-def _pointwise(
+def elementwise(
     c: Context, spec: LayerSpec, run: Run, x: Value, weights: list[KerasWeight] | None = None
 ) -> Value:
     [y] = c.plan.add(spec, run, [x], [(x.shape, x.axes)], weights)
@@ -38,7 +38,7 @@ def activate(c: Context, name: str, function: Any, x: Value) -> Value:
     if keys["activation"] == "none":
         return x
     x = c.plan.arranged(x) if keys["activation"] == "softmax" else x
-    y = _pointwise(c, basic.ActivationSpec(name=name, **keys), calling(function), x)
+    y = elementwise(c, basic.ActivationSpec(name=name, **keys), calling(function), x)
     return y._replace(logits=x) if keys["activation"] in ("sigmoid", "softmax") else y
 
 
@@ -70,9 +70,10 @@ def softmax(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     return [activate(c, layer.name, keras.activations.softmax, inputs[0])]
 
 
-@translates("ReLU", "LeakyReLU", "ELU", options="negative_slope")
+@translates("ReLU", "LeakyReLU", "ELU", options="negative_slope max_value")
 def rectifier(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
-    require(getattr(layer, "max_value", None) is None, "max_value is not implemented")
+    capped = getattr(layer, "max_value", None) is not None
+    require(not (capped and layer.negative_slope), "max_value with a slope is not implemented")
     is_elu = type(layer) is keras.layers.ELU
     function = keras.activations.elu if is_elu else c.replica(layer, inputs[0].shape)
     return [activate(c, layer.name, function, inputs[0])]
@@ -171,31 +172,9 @@ def reshaping(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]
     return c.plan.add(spec, calling(replica), [x], [(shape, natural(len(shape)))])
 
 
-@translates("Add", "Subtract", "Concatenate", options="axis")
-def merging(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
-    first, rank = inputs[0], len(inputs[0].shape)
-    require(all(len(x.shape) == rank for x in inputs), "broadcasting is not implemented")
-    inputs = [c.plan.arranged(x, first.axes) for x in inputs]
-    unmasked = not any(x.mask for x in inputs)
-    spec: LayerSpec = basic.AdditionSpec(name=layer.name)
-    if type(layer) is keras.layers.Subtract:
-        spec = basic.SubtractSpec(name=layer.name)
-    elif type(layer) is keras.layers.Concatenate:
-        axis = layer.axis % rank
-        require(axis, "joining along the batch is not implemented")
-        require(axis == rank - 1 or unmasked, "joining masked steps is not implemented")
-        spec = basic.ConcatSpec(name=layer.name, axis=first.axes.index(axis) + 1)
-    shapes = [x.shape for x in inputs]
-    replica = c.replica(layer, shapes)
-    [y] = c.plan.add(
-        spec, lambda xs, mask: replica(xs), inputs, [(c.output_shape(replica, shapes), first.axes)]
-    )
-    return [y._replace(mask=masks.merged(c, layer, inputs))]
-
-
 @translates(
     *("BatchNormalization", oracles.Keras2BatchNormalization),
-    options="axis momentum epsilon synchronized fused_axes sample_variance",
+    options="axis momentum epsilon scale center synchronized fused_axes sample_variance",
 )
 def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
@@ -217,14 +196,18 @@ def batch_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
         axis=x.axes.index(layer.axis % len(x.shape)) + 1,
         statistics="batch" if on_batch else "moving",
         variance_corrections=corrections,
+        scale=bool(layer.scale),
+        center=bool(layer.center),
         **layer_keys(layer),
     )
-    weights = [
-        KerasWeight(w)
-        for w in (replica.moving_mean, replica.moving_variance, replica.gamma, replica.beta)
-    ]
-    y = _pointwise(c, spec, calling(replica, training=True), x, weights)
+    moving = replica.moving_mean, replica.moving_variance
+    weights = [KerasWeight(w) for w in (*moving, *_scale_and_shift(replica))]
+    y = elementwise(c, spec, calling(replica, training=True), x, weights)
     return [y._replace(mask=masks.handed_on(c, x))]
+
+
+def _scale_and_shift(replica: KerasLayer) -> list[Any]:
+    return [weight for weight in (replica.gamma, replica.beta) if weight is not None]
 
 
 def _statistics(c: Context, layer: KerasLayer) -> str:
@@ -245,7 +228,7 @@ def _statistics(c: Context, layer: KerasLayer) -> str:
     return statistics
 
 
-@translates("LayerNormalization", options="axis epsilon")
+@translates("LayerNormalization", options="axis epsilon scale center")
 def layer_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> list[Value]:
     [x] = inputs
     listed = [axis % len(x.shape) for axis in keras.tree.flatten(layer.axis)]
@@ -254,9 +237,9 @@ def layer_normalization(c: Context, layer: KerasLayer, inputs: list[Value]) -> l
     replica = c.replica(layer, x.shape)
     places = [x.axes.index(axis) + 1 for axis in listed]
     keys = layer_keys(layer)
+    keys |= {"scale": bool(layer.scale), "center": bool(layer.center)}
     spec = basic.LayerNormalizationSpec(axis=tuple(sorted(places)), epsilon=layer.epsilon, **keys)
     weights = [
-        KerasWeight(w, lambda a: a.transpose(np.argsort(places)))
-        for w in (replica.gamma, replica.beta)
+        KerasWeight(w, lambda a: a.transpose(np.argsort(places))) for w in _scale_and_shift(replica)
     ]
-    return [_pointwise(c, spec, calling(replica), x, weights)]
+    return [elementwise(c, spec, calling(replica), x, weights)]

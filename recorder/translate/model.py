@@ -12,7 +12,7 @@ from nntr.spec.model import Model, Settings
 from nntr.spec.recurrent import TimestepGRUCellSpec
 from recorder.framework import KerasLayer
 from recorder.translate import basic as _basic  # noqa: F401  (importing registers translations)
-from recorder.translate import recurrent, spatial  # noqa: F401
+from recorder.translate import featurewise, merging, recurrent, spatial  # noqa: F401
 from recorder.translate.context import TRANSLATIONS, Context
 from recorder.translate.options import nested, refusals
 from recorder.translate.plan import Plan, Value, natural, unchanged

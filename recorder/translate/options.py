@@ -16,6 +16,7 @@ INI_ACTIVATIONS: dict[Any, tuple[str, float | None]] = {
         for name in (
             *("sigmoid", "tanh", "relu", "softmax", "swish", "gelu"),
             *("softplus", "elu", "selu", "mish", "hard_sigmoid"),
+            *("relu6", "hard_swish", "softsign"),
         )
     },
     _stock.linear: ("none", None),
@@ -30,6 +31,7 @@ DROPOUT_OPTIONS = ("dropout", "recurrent_dropout")
 NESTED = ("layer", "backward_layer", "cell")
 _PENALTY_ROLES = {"kernel": "kernel", "embeddings": "kernel", "gamma": "kernel"}
 _PENALTY_ROLES |= {"recurrent": "recurrent", "bias": "bias", "beta": "bias"}
+_PENALTY_ROLES |= {"depthwise": "kernel", "pointwise": "kernel", "alpha": "kernel"}
 # The regularizers that we implement, and the factors of each.
 PENALTY_FACTORS = {
     keras.regularizers.L1: ("l1",),
@@ -42,25 +44,37 @@ def _described(function: Any) -> tuple[str, float | None] | None:
     """An activation may also be a rectifier layer, as in Dense(activation=LeakyReLU(0.1))."""
     if type(function) not in (keras.layers.LeakyReLU, keras.layers.ReLU):
         return INI_ACTIVATIONS.get(function)
-    if vars(function).get("max_value") is not None or vars(function).get("threshold"):
+    slope, ceiling = float(function.negative_slope), _ceiling(function)
+    if vars(function).get("threshold") or (slope and ceiling is not None):
         return None
-    slope = float(function.negative_slope)
-    return ("leaky_relu", slope) if slope else ("relu", None)
+    if slope:
+        return "leaky_relu", slope
+    return "relu6" if ceiling == 6 else "relu", None
+
+
+def _ceiling(function: Any) -> float | None:
+    ceiling = getattr(function, "max_value", None)
+    return None if ceiling is None else float(ceiling)
 
 
 def activation_keys(**functions: Any) -> dict[str, Any]:
     """INI keys for Keras activations, by the key that should name each."""
     described = {key: found for key in functions if (found := _described(functions[key]))}
     keys: dict[str, Any] = {key: name for key, (name, _) in described.items()}
+    for key, function in functions.items():
+        if (ceiling := _ceiling(function)) not in (None, 6):
+            require(key == "activation", f"max_value={ceiling} is not implemented in a cell")
+            keys["max_value"] = ceiling
     slopes = {slope for _, slope in described.values()} - {None}
     require(len(slopes) < 2, "two leaky relus with different slopes are not implemented")
     return keys | ({"negative_slope": slopes.pop()} if slopes else {})
 
 
-def layer_keys(layer: KerasLayer) -> dict[str, Any]:
-    """The name, `trainable` and the regularizers."""
+def layer_keys(layer: KerasLayer, *weights: str) -> dict[str, Any]:
+    """The name, `trainable`, and the regularizers of these weights or else of all."""
     keys: dict[str, Any] = {"name": layer.name, "trainable": layer.trainable}
-    for option, role in _PENALTY_ROLES.items():
+    for option in weights or _PENALTY_ROLES:
+        role = _PENALTY_ROLES[option]
         if (regularizer := getattr(layer, f"{option}_regularizer", None)) and layer.trainable:
             keys |= {
                 f"{role}_{norm}": float(getattr(regularizer, norm, 0)) for norm in ("l1", "l2")

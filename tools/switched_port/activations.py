@@ -24,6 +24,9 @@ FUNCTIONS: dict[str, Function] = {
     "mish": functional.mish,
     "hard_sigmoid": lambda x: (x / 6 + 0.5).clamp(0, 1),
     "hard_sigmoid_keras2": lambda x: (0.2 * x + 0.5).clamp(0, 1),
+    "relu6": functional.relu6,
+    "hard_swish": functional.hardswish,
+    "softsign": functional.softsign,
     "softmax": lambda x: x.softmax(-1),
 }
 SLOPES_FROM_OUTPUT: dict[str, Function] = {
@@ -98,4 +101,5 @@ def chosen(name: str, bug: Bug) -> str:
 
 def activation(call: Call) -> list[Tensor]:
     name = chosen(call.spec.activation, call.bug)
-    return [Activation(name, call.bug, call.spec.negative_slope)(call.inputs[0])]
+    y = Activation(name, call.bug, call.spec.negative_slope)(call.inputs[0])
+    return [y if call.spec.max_value is None else y.clamp(max=call.spec.max_value)]

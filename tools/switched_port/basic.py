@@ -56,6 +56,12 @@ def masking(call: Call) -> list[Tensor]:
     return [x * (x != call.spec.mask_value).any(3, keepdim=True)]
 
 
+def fill_padding(call: Call) -> list[Tensor]:
+    if call.mask is None:
+        return identity(call)
+    return [call.inputs[0].masked_fill(~call.mask[:, None, :, None], call.spec.fill_value)]
+
+
 def flatten(call: Call) -> list[Tensor]:
     (x,) = call.inputs
     if call.bug.id == "flatten-channels-last":
@@ -76,8 +82,21 @@ def repeat_vector(call: Call) -> list[Tensor]:
     return [call.inputs[0].repeat(1, 1, call.spec.steps, 1)]
 
 
+def _stacked(call: Call) -> Tensor:
+    shape = call.spec.outputs([x.shape for x in call.inputs])[0]
+    return torch.stack([x.expand(shape) for x in call.inputs])
+
+
 def addition(call: Call) -> list[Tensor]:
-    return [torch.stack(call.inputs).sum(0)]
+    return [_stacked(call).sum(0)]
+
+
+def average(call: Call) -> list[Tensor]:
+    return [_stacked(call).mean(0)]
+
+
+def multiply(call: Call) -> list[Tensor]:
+    return [_stacked(call).prod(0)]
 
 
 def subtract(call: Call) -> list[Tensor]:

@@ -40,7 +40,8 @@ def _normalized(
     call: Call, mean: Tensor, variance: Tensor, epsilon: float, shape: list[int]
 ) -> Tensor:
     bug = call.bug.id
-    gamma, beta = call.weights["gamma"].reshape(shape), call.weights["beta"].reshape(shape)
+    gamma = call.weights["gamma"].reshape(shape) if call.spec.scale else 1.0
+    beta = call.weights["beta"].reshape(shape) if call.spec.center else 0.0
     if bug == "weights-exchanged":
         gamma, beta = beta, gamma
     if bug == "norm-epsilon-outside":

@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Convolution, pooling, padding and cropping."""
 
 import math
 from typing import Any
@@ -19,7 +19,8 @@ def _padded(call: Call, x: Tensor, window: Any, value: float = 0.0) -> Tensor:
 
 def convolution(call: Call) -> list[Tensor]:
     window, kernel = call.spec.window(call.inputs[0].shape), call.weights["filter"]
-    x, steps = _padded(call, call.inputs[0], window), (window.stride, 0, window.dilation)
+    x = _padded(call, call.inputs[0], window)
+    steps = window.stride, 0, window.dilation, call.spec.groups
     if call.bug.id == "filter-layout":
         kernel = kernel.flip(2, 3)
 
@@ -66,3 +67,13 @@ def pooling(call: Call) -> list[Tensor]:
         return visited
 
     return [on_backward(y, skip_last_windows) if bug == "average-backward-padding" else y]
+
+
+def zero_padding(call: Call) -> list[Tensor]:
+    top, bottom, left, right = call.spec.padding
+    return [functional.pad(call.inputs[0], (left, right, top, bottom))]
+
+
+def cropping(call: Call) -> list[Tensor]:
+    top, bottom, left, right = call.spec.cropping
+    return [functional.pad(call.inputs[0], (-left, -right, -top, -bottom))]

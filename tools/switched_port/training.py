@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from tools.switched_port import activations, basic, cells, losses, normalization, sequences, spatial
+from tools.switched_port import (
+    activations,
+    basic,
+    cells,
+    featurewise,
+    losses,
+    normalization,
+    sequences,
+    spatial,
+)
 from tools.switched_port.base import NO_BUG, Bug, Call, Tensor
 from tools.switched_port.optimizers import Optimizer, Tensors
 from tools.switched_port.switches import BY_HAND, ON_LOGITS, RECURRENT, SWITCHES
@@ -22,6 +31,14 @@ LAYERS: dict[str, Callable[[Call], list[Tensor]]] = {
     "repeat_vector": basic.repeat_vector,
     "addition": basic.addition,
     "subtract": basic.subtract,
+    "average": basic.average,
+    "multiply": basic.multiply,
+    "fill_padding": basic.fill_padding,
+    "prelu": featurewise.prelu,
+    "rescaling": featurewise.rescaling,
+    "normalization": featurewise.normalization,
+    "zero_padding": spatial.zero_padding,
+    "cropping": spatial.cropping,
     "concat": basic.concat,
     "activation": activations.activation,
     "batch_normalization": normalization.batch_normalization,

@@ -260,7 +260,7 @@ class DerivativeAtOutput(Altered):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        same = ("none", "relu", "leaky_relu", "tanh", "sigmoid")
+        same = ("none", "relu", "relu6", "leaky_relu", "tanh", "sigmoid")
         return cls.each_and_all(site, slope_at_output, lambda name: name not in same)
 
 

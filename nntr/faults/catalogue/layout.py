@@ -10,7 +10,8 @@ import numpy as np
 from nntr.faults.forms.layer import Tampering
 from nntr.faults.site import Site
 from nntr.layers.base import Derivatives, Weights
-from nntr.spec.basic import ConcatSpec, EmbeddingSpec, FlattenSpec, NormalizationSpec, SubtractSpec
+from nntr.spec.basic import EmbeddingSpec, FlattenSpec, NormalizationSpec
+from nntr.spec.merging import ConcatSpec, SubtractSpec
 from nntr.spec.spatial import ConvolutionSpec
 from nntr.trace.base import Array
 
@@ -344,7 +345,7 @@ class WeightsExchanged(Tampering):
             yield cls(detail="bias_ih and bias_hh", partners=site.second_biases)
         if pairs := {n: w.forward_name for n, w in site.parameters.items() if w.forward_name}:
             yield cls(detail="the two directions", partners=pairs)
-        if isinstance(site.spec, NormalizationSpec):
+        if isinstance(site.spec, NormalizationSpec) and site.spec.scale and site.spec.center:
             yield cls(detail="gamma and beta", partners={"gamma": "beta"})
 
     def weights(self, weights: Weights) -> Weights:

@@ -114,7 +114,7 @@ class NormalizationGammaOmitted(Tampering):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        return cls.when(isinstance(site.spec, NormalizationSpec))
+        return cls.when(isinstance(site.spec, NormalizationSpec) and site.spec.scale)
 
     def forward(
         self, layer: AnyLayer, inputs: list[Array], weights: Weights, mask: Array | None
