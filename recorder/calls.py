@@ -10,6 +10,7 @@ from nntr.errors import InputError, require
 from recorder.framework import KerasLayer, keras
 from recorder.keras_private import KerasNode, mask_of, node_of, operation_of
 from recorder.masks import read_mask
+from recorder.operators import as_layer
 from recorder.ordering import in_running_order
 
 TENSOR_KEYWORDS = ("inputs", "sequences", "initial_state", "states", "state")
@@ -17,7 +18,8 @@ _NESTED_MASK = "the argument mask of a nested model"
 
 
 class Call(NamedTuple):
-    layer: KerasLayer
+    operation: Any  # what Keras calls
+    layer: KerasLayer  # the same, or a layer that stands for +, - or *
     inputs: list[int]  # tensors by number: x, then any states
     outputs: list[int]
     keywords: dict[str, Any]  # those that are no inputs; a mask is a GivenMask
@@ -78,7 +80,8 @@ class FlatModel:
                     problems.append(str(error))
             if problems:  # even a nested model is then one call, which is not opened up
                 made = [next(self._numbers) for _ in node.outputs]
-                self.calls.append(Call(node.operation, given, made, others, tuple(problems)))
+                whole = node.operation
+                self.calls.append(Call(whole, whole, given, made, others, tuple(problems)))
             else:
                 made = self._call(node.operation, given, len(node.outputs), keywords | others)
             numbers |= {id(y): number for y, number in zip(node.outputs, made)}
@@ -92,7 +95,13 @@ class FlatModel:
         if _is_functional(layer):
             return self.graph(layer.inputs, layer.outputs, tensors, keywords)
         self.calls.append(
-            Call(layer, tensors, [next(self._numbers) for _ in range(outputs)], keywords)
+            Call(
+                layer,
+                as_layer(layer),
+                tensors,
+                [next(self._numbers) for _ in range(outputs)],
+                keywords,
+            )
         )
         return self.calls[-1].outputs
 

@@ -36,7 +36,7 @@ def observe(flat: FlatModel, calls: list[list[Array]], seed: int | None = None) 
     The model's weights and state are put back afterwards.
     """
     random = None if seed is None else np.random.default_rng(seed)
-    layers = list({id(call.layer): call.layer for call in flat.calls}.values())
+    layers = list({id(call.operation): call.operation for call in flat.calls}.values())
     with _restoring(layers) as (weights, states):
         for state in states:
             state.assign(tf.zeros_like(state))
@@ -60,7 +60,7 @@ def _one_call(flat: FlatModel, layers: list[Any], inputs: list[Array], random: A
             ) from error
     seen = Seen({source.tensor: x for source, x in zip(flat.sources, inputs)}, set())
     for call in flat.calls:
-        made = _made_by(call, log[id(call.layer)], seen)
+        made = _made_by(call, log[id(call.operation)], seen)
         require(
             len(made) == len(call.outputs), f"{call.layer.name}: its outputs cannot be recorded"
         )

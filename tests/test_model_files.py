@@ -19,8 +19,9 @@ from recorder.files.loading import record_keywords
 from recorder.files.saved import Version, open_saved
 from recorder.files.versions import DIALECT, modernize
 from recorder.framework import keras
-from recorder.run.capture import Capture
-from recorder.run.preparation import RecordOptions, Setup
+from recorder.run.options import RecordOptions
+from recorder.run.training import TrainingCapture
+from recorder.run.training_setup import TrainingSetup
 from recorder.translate.context import Dialect
 from tests.support import BIN, ROOT, assert_refused, keras_model, run
 
@@ -292,15 +293,15 @@ def test_a_saved_case_is_read_back_as_the_same_model(name, tmp_path):
         return
     loaded = record_keywords(open_saved(tmp_path / "model.keras", None), None, None, False)
     flats = (
-        flatten(model, None, None, None),
-        flatten(None, loaded["inputs"], loaded["outputs"], None),
+        flatten(model, None, None, None, True),
+        flatten(None, loaded["inputs"], loaded["outputs"], None, True),
     )
-    live, read = (Setup(None, flat, RecordOptions()) for flat in flats)
+    live, read = (TrainingSetup(None, flat, RecordOptions()) for flat in flats)
     assert [replace(layer, name="") for layer in read.model.layers] == [
         replace(layer, name="") for layer in live.model.layers
     ]
     for ours, theirs in zip(
-        *(Capture(s.plan, s.graph, s.optimizer, s.x).initial().values() for s in (read, live)),
+        *(TrainingCapture(s).initial().values() for s in (read, live)),
         strict=True,
     ):
         np.testing.assert_array_equal(ours, theirs)
@@ -430,7 +431,7 @@ def test_a_function_is_recorded_with_a_progress_bar_in_a_terminal(tmp_path):
     (tmp_path / "net.py").write_text(
         "import keras\n"
         "def build(): return [keras.Input((5, 3)), keras.layers.GRU(4)]\n"
-        "def odd(): return [keras.Input((5, 3)), keras.layers.GRU(4, activation='softsign')]\n"
+        "def odd(): return [keras.Input((5, 3)), keras.layers.GRU(4, 'exponential')]\n"
     )
     reader, terminal = pty.openpty()
     done = run(
@@ -446,5 +447,5 @@ def test_a_function_is_recorded_with_a_progress_bar_in_a_terminal(tmp_path):
     assert done.returncode == 0
     assert b"Recording" in os.read(reader, 1 << 16)
     nntr.assert_parity(tmp_path / "g.info")
-    assert_refused(run("nntr-record", "net.py:odd", "-o", "g", cwd=tmp_path), "activation=softsign")
+    assert_refused(run("nntr-record", "net.py:odd", "-o", "g", cwd=tmp_path), "=exponential")
     nntr.assert_parity(tmp_path / "g.info")

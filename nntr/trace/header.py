@@ -8,7 +8,6 @@ import numpy as np
 
 from nntr.atomic import replacing, require_replaceable
 from nntr.errors import require
-from nntr.spec.basic import InputSpec
 from nntr.trace.base import Array, Trace
 
 SIGNATURE = "/* Exported by nntr-parity"

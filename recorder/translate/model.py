@@ -18,7 +18,7 @@ from recorder.calls import Call
 from recorder.framework import KerasLayer
 from recorder.observer import Seen, observe
 from recorder.translate import basic as _basic  # noqa: F401  (importing registers translations)
-from recorder.translate import recurrent, spatial  # noqa: F401
+from recorder.translate import featurewise, merging, recurrent, spatial  # noqa: F401
 from recorder.translate.context import TRANSLATIONS, Context
 from recorder.translate.opaque import UNKNOWN_MASK, opaque
 from recorder.translate.options import nested, refusals
