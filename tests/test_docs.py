@@ -45,9 +45,14 @@ def test_the_readme_opens_with_the_c_examples_real_diagnosis(tmp_path):
     assert run_transcript(ROOT / "README.md", tmp_path) == 2
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_the_tutorial_runs_in_under_ten_commands(tmp_path):
     folder = shutil.copytree(ROOT / "examples/tutorial", tmp_path / "tutorial")
-    assert run_transcript(DOCS / "tutorial.md", folder) == 5
+    assert run_transcript(DOCS / "tutorial.md", folder) == 9
+    # The same model's golden also fails the Python port's bug.
+    port = "python forward.py tensors.npz {out} --bug"
+    done = run("nntr", "verify", "sine.info", "--run", port, cwd=folder)
+    assert (done.returncode, "gru-candidate-bias-merged" in done.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("page", ["verifying.md", "recording.md"])

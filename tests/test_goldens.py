@@ -41,6 +41,6 @@ def test_every_layer_type_activation_and_extension_has_a_golden():
 
 
 def test_the_goldens_for_nntrainer_use_no_extension():
-    plain = [golden for golden in ALL if golden not in REVEALING]
+    plain = [golden for golden in ALL if golden.parent.name not in ("revealing", "inference")]
     assert len(plain) == 54 + 20
     assert not any(extensions(nntr.load(golden).graph.model) for golden in plain)

@@ -1,5 +1,8 @@
 """Inference goldens hold what `predict` computes, for any model."""
 
+import os
+from random import Random
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,8 @@ import nntr
 from nntr.ui.report import report
 from recorder import record
 from recorder.framework import keras
-from tests.support import arrays, run
+from tests.support import arrays, keras_model, run
+from tools.random_models import random_model
 
 layers, ops = keras.layers, keras.ops
 
@@ -200,6 +204,31 @@ def test_a_known_layer_is_diagnosed_on_either_side_of_an_opaque_one(tmp_path):
 
     assert causes("gru", "head") == causes("lstm", "output") == ["bias-dropped"]
     assert causes("lstm", "head") == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NNTR_PREDICT_SEEDS", 8))))
+def test_a_random_models_golden_is_what_keras_itself_computes(seed, tmp_path):
+    model = keras_model(random_model(Random(seed)))
+    made, golden = inferred(model, tmp_path)
+    for call, inputs in enumerate(zip(*(np.split(x, golden.iterations, axis=1) for x in made.x))):
+        outputs = keras.tree.flatten(model(list(inputs) if inputs[1:] else inputs[0]))
+        for key, y in zip(golden.graph.outputs, outputs, strict=True):
+            np.testing.assert_allclose(golden[f"{call}/{key}"].ravel(), np.ravel(y), 1e-4, 1e-5)
+
+
+def test_a_stream_may_pass_through_an_opaque_layer_that_keeps_state(tmp_path):
+    model = chain(
+        (1, 4, 4, 1),
+        layers.ConvLSTM2D(2, 2, stateful=True),
+        layers.Flatten(),
+        layers.Dense(2, name="head"),
+        batch=1,
+    )
+    x = np.random.default_rng(0).normal(size=(1, 5, 4, 4, 1))
+    made, _ = inferred(model, tmp_path, x=x)
+    calls = {f"{n}/head/output": np.asarray(model(x[:, n : n + 1])) for n in range(5)}
+    assert nntr.assert_parity(made.info, calls).golden_iterations == 5
 
 
 def test_a_layer_that_is_random_at_inference_is_refused(tmp_path):

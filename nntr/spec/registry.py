@@ -17,8 +17,8 @@ OPTIMIZER_SPECS: dict[str, type[OptimizerSpec]] = {
 EXTENSION_VALUES = {
     "masking", "repeat_vector", "gru_block_cell", "sru", "sru_cell", "mae", "binary_crossentropy",
     "categorical_crossentropy", "sparse_categorical_crossentropy", "rmsprop", "hard_sigmoid",
-    "hard_sigmoid_keras2", "opaque", "relu6", "hard_swish", "softsign", "average", "fill_padding", "prelu",
-    "rescaling", "normalization", "zero_padding", "cropping",
+    "hard_sigmoid_keras2", "opaque", "relu6", "hard_swish", "softsign", "average", "fill_padding",
+    "prelu", "rescaling", "normalization", "zero_padding", "cropping",
 }  # fmt: skip
 EXTENSION_KEYS = {
     "separate_labels", "negative_slope", "mask_zero", "mask_from", "zero_output_for_mask",

@@ -12,7 +12,7 @@ from nntr.options import FLAGS, typed_options
 from nntr.parity.results import EXIT_STATUS, Result
 from nntr.trace.files import find_goldens, load
 from nntr.ui.command import BAD_INPUT, FILE, complain, force_option
-from nntr.ui.report import count, remarks, report, summary
+from nntr.ui.report import remarks, report, summary
 
 Command = Callable[..., Any]
 paths_argument = click.argument("paths", nargs=-1, required=True, type=FILE, metavar="PATH...")
@@ -124,7 +124,7 @@ def verify(
 @nntr.command()
 @click.argument("golden", type=FILE)
 @flags("ini")
-@click.option("--export", "target", type=FILE, help="Write the tensors to this .npz or .h5 file.")
+@click.option("--export", "target", type=FILE, help="Write the tensors to this .npz, .h5 or .h file.")
 @force_option
 def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) -> None:
     """List every tensor's address, shape, byte offset and range."""
@@ -134,7 +134,7 @@ def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) ->
     trace = load(golden, ini)
     if target:
         export(trace, target, force)
-        click.echo(f"Wrote {count(trace.iterations, 'iteration')} to {target}.")
+        click.echo(f"Wrote {target}.")
     else:
         for block in listing(trace):
             click.echo(block)
