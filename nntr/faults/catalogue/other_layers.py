@@ -29,7 +29,7 @@ class VarianceUnbiased(NormalizationFault):
     id = "variance-unbiased"
 
     def variance(self, x: Array, over: Axes, variance: Array) -> Array:
-        return x.var(over, keepdims=True, ddof=x.size > 1)
+        return x.var(over, keepdims=True, ddof=x.size > variance.size)
 
 
 class MovingVarianceUnbiased(Tampering):
