@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from random import Random
 
 import numpy as np
@@ -81,15 +82,20 @@ RARE = (
 @pytest.mark.xdist_group("unseen")
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.id)
 def test_fault_is_located_and_named_on_unseen_models(fault, unseen):
-    sites = ((golden, i) for golden in unseen for i in usual_spellings(golden, fault))
-    visible = [site for _, site in zip(range(4), (site for site in sites if catches(*site)))]
+    def caught(golden):
+        """Two at most, so that the steps of one tiny unrolled cell are not the whole sample."""
+        return islice((i for i in usual_spellings(golden, fault) if catches(golden, i)), 2)
+
+    visible = list(islice(((golden, i) for golden in unseen for i in caught(golden)), 4))
     assert visible
     named = 0
     for golden, injection in visible:
         result = injected(golden, injection)
-        [place] = injection.places
+        places = set(injection.places)
+        if fault.id == "l2-gradient-halved":  # it acts on every penalty, wherever it is placed
+            places = {node.name for node in golden.graph.nodes if node.penalty}
         assert result.first.phase in PHASES[injection.fault.shows_in()]
-        assert place == OPTIMIZER or place in result.findings[0].suspects
+        assert places == {OPTIMIZER} or places & set(result.findings[0].suspects)
         # A model may be too small to tell, but a cause that is given must include the right one.
         assert not result.causes or fault.id in result.causes
         named += bool(result.causes)

@@ -1,5 +1,7 @@
 """Random Keras models over every layer and option, for the property test and `make fuzz`."""
 
+import math
+import operator
 from random import Random
 from typing import Any
 
@@ -12,6 +14,7 @@ Keywords = dict[str, Any]
 ACTIVATIONS = [
     *("tanh", "sigmoid", "relu", "leaky_relu", "swish", "gelu", "softplus", "elu", "selu", "mish"),
     *(None, "hard_sigmoid", oracles.hard_sigmoid_keras2, oracles.tanh_gelu, oracles.sigmoid_gelu),
+    *("relu6", "hard_swish", "softsign"),
 ]
 GATE_ACTIVATIONS = ["sigmoid", "sigmoid", "tanh", "hard_sigmoid", oracles.hard_sigmoid_keras2]
 _KINDS = {"rnn": layers.SimpleRNN, "gru": layers.GRU, "lstm": layers.LSTM}
@@ -108,33 +111,87 @@ class _Builder:
             return pool(size, strides, padding)(x)
         dilation = 2 if padding == "same" and max(strides) == 1 and self.chance(0.5) else 1
         padding = "causal" if rank == 1 and self.chance(0.3) else padding
-        options = self.learning("kernel") | {
+        options = {
+            "kernel_size": size,
+            "strides": strides,
+            "padding": padding,
+            "dilation_rate": dilation,
             "activation": self.pick(ACTIVATIONS),
             "use_bias": self.chance(0.8),
         }
-        return getattr(layers, f"Conv{rank}D")(
-            self.size(), size, strides, padding, dilation_rate=dilation, **options
-        )(x)
+        kind = "" if padding == "causal" else self.pick(["", "", "Depthwise", "Separable"])
+        if kind:
+            options |= {"strides": strides[0], "depth_multiplier": self.random.randint(1, 3)}
+            options |= self.learning("depthwise", *["pointwise"] * (kind == "Separable"))
+            options |= {"filters": self.size()} if kind == "Separable" else {}
+        else:
+            groups = self.pick([n for n in range(1, x.shape[-1] + 1) if x.shape[-1] % n == 0])
+            options |= {"filters": groups * math.ceil(self.size() / groups), "groups": groups}
+            options |= self.learning("kernel")
+        return getattr(layers, f"{kind}Conv{rank}D")(**options)(x)
+
+    def border(self, x: Any) -> Any:
+        kind, lengths = self.pick(["ZeroPadding", "Cropping"]), x.shape[1:-1]
+        most = [(n - 1) // 2 if kind == "Cropping" else 2 for n in lengths]
+        sides = [(self.random.randint(0, n), self.random.randint(0, n)) for n in most]
+        return getattr(layers, f"{kind}{len(sides)}D")(sides if sides[1:] else sides[0])(x)
+
+    def featurewise(self, x: Any) -> Any:
+        per_feature = self.chance(0.5)
+
+        def numbers(low: float, high: float) -> Any:
+            drawn = [self.random.uniform(low, high) for _ in range(x.shape[-1])]
+            return drawn if per_feature else drawn[0]
+
+        kind = self.pick(["prelu", "rescaling", "normalization", "ceiling"])
+        if kind == "prelu":
+            shared = [axis for axis in range(1, len(x.shape)) if self.chance(0.5)]
+            return layers.PReLU(shared_axes=shared or None, **self.learning("alpha"))(x)
+        if kind == "rescaling":
+            return layers.Rescaling(numbers(-2, 2), numbers(-1, 1))(x)
+        if kind == "normalization":
+            axis = -1 if per_feature else None
+            return layers.Normalization(axis, numbers(-1, 1), numbers(0.3, 2), self.chance(0.2))(x)
+        return layers.ReLU(max_value=self.pick([0.3, 6]))(x)
 
     def normalization(self, x: Any) -> Any:
+        options = {"scale": self.chance(0.8), "center": self.chance(0.8)}
         if self.chance(0.5) and not self.masked:
-            return layers.BatchNormalization(momentum=0.8, **self.learning("gamma"))(x)
-        return layers.LayerNormalization(axis=self.pick([-1, list(range(1, len(x.shape)))]))(x)
+            return layers.BatchNormalization(momentum=0.8, **options, **self.learning("gamma"))(x)
+        axis = self.pick([-1, list(range(1, len(x.shape)))])
+        return layers.LayerNormalization(axis=axis, **options)(x)
 
     def fork(self, x: Any) -> Any:
         if self.chance(0.5):
             return layers.Concatenate()([self.dense()(x), x])
         shared = layers.Dense(x.shape[-1], "tanh")
-        return layers.Add()([shared(shared(x)), x])
+        kind = self.pick([layers.Add, layers.Average, layers.Multiply])
+        return kind()([shared(shared(x)), x, *[shared(x)] * self.chance(0.3)])
+
+    def arithmetic(self, x: Any) -> Any:
+        """The other operand may have one feature, one position, or no positions at all."""
+        other = layers.Dense(self.pick([1, x.shape[-1]]), "tanh")(x)
+        by_operator = self.chance(0.4)
+        if self.chance(0.4):
+            keepdims = by_operator or self.chance(0.5)
+            pool = getattr(layers, f"GlobalMaxPooling{len(x.shape) - 2}D")
+            other = pool(keepdims=keepdims)(other)
+        operands = self.random.sample([x, other], 2)
+        if by_operator:
+            return self.pick([operator.add, operator.sub, operator.mul])(*operands)
+        return self.pick([layers.Add, layers.Average, layers.Subtract, layers.Multiply])()(operands)
 
     def sequence_block(self, x: Any) -> Any:
         blocks = [lambda x: self.recurrent(x, True)] * 5 + [
             self.dense(),
             self.normalization,
             self.fork,
+            self.arithmetic,
+            self.featurewise,
+            self.border,
         ]
         if not self.masked:
-            blocks += [self.sru, self.window, layers.Permute((2, 1))]
+            blocks += [self.sru, self.window, self.window, layers.Permute((2, 1))]
         return self.pick(blocks)(x)
 
     def to_vector(self, x: Any) -> Any:
@@ -147,8 +204,9 @@ class _Builder:
         steps = self.random.randint(1, 8)
         if self.chance(0.15):
             x = self.source(self.random.randint(2, 5), self.random.randint(2, 5), self.size())
-            for _ in range(self.random.randint(1, 2)):
-                x = self.pick([self.window, self.window, self.normalization, self.fork])(x)
+            blocks = [self.window] * 4 + [self.normalization, self.fork, self.arithmetic]
+            for _ in range(self.random.randint(1, 3)):
+                x = self.pick([*blocks, self.featurewise, self.border])(x)
             if self.chance(0.6):
                 return self.to_vector(x)
             x = layers.Reshape((-1, x.shape[-1]))(x)
