@@ -26,6 +26,8 @@ INPUT_KEYS = {
     "name", "batch_shape", "dtype",
     "sparse", "ragged", "optional",  # a golden always feeds a whole, dense tensor
 }  # fmt: skip
+# Of a TimeDistributed that holds a model.
+WRAPPER_KEYS = {"name", "trainable", "dtype", "layer", "batch_input_shape"}
 TRAINING_KEYS = {
     "loss", "loss_weights", "optimizer", "optimizer_config",
     "metrics", "weighted_metrics",  # only reported

@@ -1,11 +1,17 @@
 """The saved calls of a layer, which Keras names its inbound nodes, in either version's spelling."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nntr.errors import InputError, require
 from recorder.calls import TENSOR_KEYWORDS
-from recorder.files.description import plain, unknown_keys
+from recorder.files.description import label, plain, unknown_keys
+from recorder.framework import Tensor, keras
+
+_CONSTANT_DTYPES = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 
 
 class SavedTensor(NamedTuple):
@@ -16,8 +22,24 @@ class SavedTensor(NamedTuple):
     output: int
 
 
+@dataclass(frozen=True)
+class SavedConstant:
+    """A tensor whose numbers are in the description."""
+
+    value: Any
+    dtype: str = ""  # Keras 2 saves none
+
+    def tensor(self) -> Tensor:
+        numbers = all(isinstance(item, int | float) for item in flattened(self.value))
+        require(numbers, f"the argument {label(self.value)} is not implemented")
+        array = np.array(self.value)
+        dtype = self.dtype or {"b": "bool", "i": "int32"}.get(array.dtype.kind, "float32")
+        require(dtype in _CONSTANT_DTYPES, f"a constant of {label(dtype)} is not implemented")
+        return keras.ops.convert_to_tensor(array.astype(dtype))
+
+
 class SavedCall(NamedTuple):
-    """Each tensor among the arguments is a SavedTensor. All else is as it was saved."""
+    """Each tensor among the arguments is a SavedTensor or a SavedConstant. All else is as saved."""
 
     arguments: list[Any]
     keywords: dict[str, Any]
@@ -27,7 +49,7 @@ class SavedCall(NamedTuple):
 
 
 class LayerCall(NamedTuple):
-    """The arguments that a layer or a nested model may have."""
+    """The arguments that a nested model may have, or a layer in a training golden."""
 
     inputs: list[SavedTensor]  # x, then any states
     names: list[str]  # of the inputs, if they came as a dict
@@ -65,7 +87,10 @@ def parsed(value: Any) -> Any:
     """A piece of JSON, with a SavedTensor for each tensor that it names."""
     value = plain(value)
     if _is_keras2_tensor(value):
-        return value[2] if value[0] == "_CONSTANT_VALUE" else SavedTensor(*value[:3])
+        constant = value[0] == "_CONSTANT_VALUE"
+        return SavedConstant(value[2]) if constant else SavedTensor(*value[:3])
+    if isinstance(value, dict) and value.get("class_name") in ("__tensor__", "__numpy__"):
+        return SavedConstant(value["config"]["value"], value["config"]["dtype"])
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
         return SavedTensor(*plain(value["config"]["keras_history"]))
     if isinstance(value, dict) and "class_name" not in value:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nntr.errors import require
 from recorder.files.saved import Version
 
 Config = dict[str, Any]
@@ -14,7 +15,16 @@ OLD_HARD_SIGMOID = "hard_sigmoid of Keras 2"  # no function of the user's can ha
 # Before these versions, a file with such an activation means a function of the user's.
 ACTIVATIONS_SINCE: dict[str, tuple[int, ...]] = {
     "swish": (2, 3), "silu": (2, 4), "gelu": (2, 4), "leaky_relu": (2, 4), "mish": (2, 13),
+    "exponential": (2, 2, 3),
+    **dict.fromkeys(("relu6", "hard_silu", "hard_swish", "log_softmax"), (3, 0)),
+    **dict.fromkeys(("celu", "glu", "hard_shrink", "hard_tanh", "log_sigmoid"), (3, 7)),
+    **dict.fromkeys(("soft_shrink", "tanh_shrink", "squareplus", "sparse_plus"), (3, 7)),
+    **dict.fromkeys(("sparsemax", "sparse_sigmoid"), (3, 7)),
 }  # fmt: skip
+# Classes of Keras 2, and those of Keras 3 that compute the same once the options are edited.
+SUCCESSORS = {"CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU", "ThresholdedReLU": "ReLU"}
+_DEPTHWISE = ("DepthwiseConv1D", "DepthwiseConv2D", "SeparableConv1D", "SeparableConv2D")
+_TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
 _EARLY_OPTIMIZERS = ("SGD", "Adam", "RMSprop")  # AdamW came after the options that changed
 
 
@@ -26,6 +36,7 @@ class Difference(NamedTuple):
     standalone_only: bool = False  # tf.keras of the same number did not differ
     tensorflow_only: bool = False
     since: tuple[int, ...] = ()  # the first version that differs
+    training_only: bool = False
 
     def applies_to(self, version: Version) -> bool:
         # From 2.4 on, the standalone package was tf.keras.
@@ -44,6 +55,19 @@ def _without(*names: str) -> Callable[[Config], Config]:
 
 def _renamed(old: str, new: str) -> Callable[[Config], Config]:
     return lambda options: {new if key == old else key: value for key, value in options.items()}
+
+
+def _without_default(name: str, default: Any) -> Callable[[Config], Config]:
+    """Any other value stays, and is refused because Keras 3 lacks the option."""
+    return lambda options: _without(name)(options) if options.get(name) == default else options
+
+
+def _refused(cause: str, when: Callable[[Config], Any]) -> Callable[[Config], Config]:
+    def edit(options: Config) -> Config:
+        require(not when(options), cause)
+        return options
+
+    return edit
 
 
 def _old_hard_sigmoid(options: Config) -> Config:
@@ -99,6 +123,7 @@ DIFFERENCES = (
         ANY,
         _frozen_penalty,
         "The loss leaves out the constant that a frozen layer's regularizer added in Keras 2.",
+        training_only=True,
     ),
     Difference((3, 0), ANY, _renamed("batch_input_shape", "batch_shape")),
     Difference(
@@ -107,7 +132,9 @@ DIFFERENCES = (
     Difference((3, 3), ("Embedding",), _without("input_length")),
     Difference((3, 0), ("LeakyReLU",), _renamed("alpha", "negative_slope")),
     Difference((3, 0), _NORMALIZATION, _one_axis),
-    Difference((3, 0), _NORMALIZATION, _with(fused_axes=[1, 3]), tensorflow_only=True),
+    Difference(
+        (3, 0), _NORMALIZATION, _with(fused_axes=[1, 3]), tensorflow_only=True, training_only=True
+    ),
     Difference(
         (2, 3),
         _NORMALIZATION,
@@ -116,11 +143,49 @@ DIFFERENCES = (
         "2.2.5 derived them from a hidden average, which the file does not hold.",
         standalone_only=True,
         since=(2, 1, 3),
+        training_only=True,
     ),
     Difference(
-        (2, 4), _NORMALIZATION, _with(sample_variance=True), standalone_only=True, since=(2, 1, 4)
+        (2, 4),
+        _NORMALIZATION,
+        _with(sample_variance=True),
+        standalone_only=True,
+        since=(2, 1, 4),
+        training_only=True,
     ),
-    Difference((3, 0), ("Conv1D", "Conv2D"), _without("rank")),
+    Difference((3, 0), ("Conv1D", "Conv2D", "Conv3D", *_DEPTHWISE, *_TRANSPOSED), _without("rank")),
+    # These classes saved options that they inherit and never read.
+    Difference((3, 0), _DEPTHWISE, _without("kernel_regularizer", "kernel_constraint")),
+    Difference((4, 0), (*_DEPTHWISE, *_TRANSPOSED), _without_default("groups", 1)),
+    Difference(
+        (3, 0), ("CuDNNLSTM", "CuDNNGRU"), _with(activation="tanh", recurrent_activation="sigmoid")
+    ),
+    Difference((3, 0), ("CuDNNGRU",), _with(reset_after=True)),
+    Difference((3, 0), ("ThresholdedReLU",), _renamed("theta", "threshold")),
+    Difference((3, 0), ("Attention", "AdditiveAttention"), _without_default("causal", False)),
+    # The shapes are computed anew, and either way of masking gives the same softmax.
+    Difference(
+        (3, 0),
+        ("MultiHeadAttention",),
+        _without("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
+    ),
+    # Without dropout, Keras 3 too gives the values' mean for a query that may attend to nothing.
+    Difference((3, 0), ("MultiHeadAttention",), _with(dropout=0.0)),
+    Difference((3, 0), ("Softmax",), _without("robust_masking")),
+    Difference(
+        (2, 4),
+        ("UpSampling2D",),
+        _refused(
+            "interpolation=bilinear, whose grid may be TensorFlow 1's",
+            lambda options: options.get("interpolation", "nearest") != "nearest",
+        ),
+    ),
+    Difference(
+        (2, 2, 3),
+        ("StackedRNNCells",),
+        _refused("StackedRNNCells, whose states this version reversed", lambda options: True),
+        standalone_only=True,
+    ),
     Difference((3, 0), _EARLY_OPTIMIZERS, _renamed("lr", "learning_rate")),
     Difference(
         (3, 0), (*_EARLY_OPTIMIZERS, "AdamW"), _without("jit_compile", "is_legacy_optimizer")
@@ -149,10 +214,28 @@ DIFFERENCES = (
     Difference((2, 3), (DIALECT,), _without("mean_over_padding"), standalone_only=True),
     Difference((2, 4), (DIALECT,), _with(clips_probabilities=True)),
     Difference((3, 0), (DIALECT,), _with(intersects_masks=True, dropout_hides_logits=True)),
-    Difference((2, 4), (DIALECT,), _with(frozen_statistics="batch"), standalone_only=True),
-    Difference((2, 1, 3), (DIALECT,), _with(frozen_statistics="updated"), standalone_only=True),
+    Difference(
+        (2, 4),
+        (DIALECT,),
+        _with(frozen_statistics="batch"),
+        standalone_only=True,
+        training_only=True,
+    ),
+    Difference(
+        (2, 1, 3),
+        (DIALECT,),
+        _with(frozen_statistics="updated"),
+        standalone_only=True,
+        training_only=True,
+    ),
     # TensorFlow 1 took the batch's statistics and 2 the moving ones; both call themselves 2.2.4-tf.
-    Difference((2, 3), (DIALECT,), _with(frozen_statistics="unknown"), tensorflow_only=True),
+    Difference(
+        (2, 3),
+        (DIALECT,),
+        _with(frozen_statistics="unknown"),
+        tensorflow_only=True,
+        training_only=True,
+    ),
     Difference((3, 4), (DIALECT,), _with(merges_drop_masks=True), since=(3, 0)),
     Difference((3, 11), (DIALECT,), _with(given_masks_stay_local=True), since=(3, 0)),
     Difference((3, 16, 1), (DIALECT,), _with(loops_drop_masks=True), since=(3, 16)),
@@ -160,9 +243,13 @@ DIFFERENCES = (
 )
 
 
-def modernize(kind: str, options: Config, version: Version, notes: list[str]) -> Config:
+def modernize(
+    kind: str, options: Config, version: Version, notes: list[str], train: bool = True
+) -> Config:
     """The options that mean in Keras 3 what these meant in `version`."""
     for row in DIFFERENCES:
+        if row.training_only and not train:
+            continue
         if row.applies_to(version) and kind in (row.classes or (kind,)):
             before, options = options, row.edit(options)
             if row.meaning and options != before and row.meaning not in notes:

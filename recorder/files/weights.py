@@ -9,17 +9,26 @@ import numpy as np
 
 from nntr.errors import InputError, located, require
 from nntr.trace.containers import LazyArray
+from recorder.files import cudnn
 from recorder.files.architecture import Part
 from recorder.files.saved import Saved
+from recorder.files.stock import inner_layers, with_inner_layers
+from recorder.files.theano import flip_kernels
 from recorder.framework import keras
 
-Pairs = Iterator[tuple[Any, str]]  # a variable, and the name of its array in the file
+# A variable, and the name of its array in the file. None takes an array of a branch for a loss.
+Pairs = Iterator[tuple[Any, str]]
 _NAMES = {"kernel", "recurrent_kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance"}
+# An attention layer's projections: the folder of each in a .keras file, by its name.
+_PROJECTIONS = {name: f"{name}_dense" for name in ("query", "key", "value", "gate")}
+_PROJECTIONS["attention_output"] = "output_dense"
+_CELL_FOLDERS = {"LSTMCell": "lstm_cell", "GRUCell": "gru_cell", "SimpleRNNCell": "simple_rnn_cell"}
+_ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 _CONTAINERS = r"(?:layers|_layer_checkpoint_dependencies|_self_tracked_trackables)"
 # Arrays that a recording starts without: the state of the optimizer, metrics and random numbers.
 _STATE = re.compile(
     rf"({_CONTAINERS}/\w+/)*(_?optimizer(_weights)?|\w*metrics\w*|_loss_tracker)/.*"
-    r"|.*/(seed_generator|_random_generator)/vars/\d+"
+    r"|.*/(seed_generator|_random_generator)/vars/\d+|.*/StateVar:0"
 )
 
 
@@ -30,50 +39,69 @@ def load_weights(model: Part, saved: Saved, notes: list[str]) -> None:
         pairs = list(_by_position(model, saved.weight_names, saved.version.major))
     else:
         pairs = list(_by_class(model, paths, set()))
+    layers = _distinct(inner for leaf in model.leaves() for inner in with_inner_layers(leaf))
+    conversions = _cudnn_conversions(layers, pairs, saved, notes)
     for variable, name in pairs:
-        _assign(variable, name, saved.arrays[name])
+        if variable is not None:
+            _assign(variable, name, saved.arrays[name], conversions.get(id(variable)))
     used = {name for _, name in pairs}
     for path, name in paths.items():
         if name not in used and not _STATE.fullmatch(path):
             raise InputError(f"holds the array {name!r}, which belongs to no layer's weights")
-    layers = _distinct(leaf for leaf in model.leaves() if leaf.weights)
     if saved.backend == "theano":
-        _flip_kernels(layers, notes)
-    _note_copies(layers, notes)
+        flip_kernels(layers, notes)
+    for layer in layers:
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # it computes with copies of its weights
 
 
-def _assign(variable: Any, name: str, array: LazyArray) -> None:
+def _cudnn_conversions(
+    layers: list[Any], pairs: list[tuple[Any, str]], saved: Saved, notes: list[str]
+) -> dict[int, cudnn.Conversion]:
+    """By the id of each variable whose array is in cuDNN's layout."""
+    shapes = {id(variable): saved.arrays[name].shape for variable, name in pairs}
+    found: dict[int, cudnn.Conversion] = {}
+    for layer in layers if saved.version.major == 2 else ():
+        cell = getattr(layer, "cell", None)
+        if cudnn.is_cudnn_bias(cell, shapes.get(id(getattr(cell, "bias", None)), ())):
+            found |= {id(variable): convert for variable, convert in cudnn.conversions(cell)}
+            notes.append(f"{layer.name}: the weights are converted from cuDNN's layout to Keras's.")
+    return found
+
+
+def _assign(variable: Any, name: str, array: LazyArray, convert: cudnn.Conversion | None) -> None:
     role = re.sub(r"(_\d+)?(:0)?$", "", name.rpartition("/")[2])
     require(
         role == variable.name or role not in _NAMES, f"{name} is where {variable.name} should be"
     )
-    require(array.dtype.kind == "f", f"{name} holds {array.dtype}: quantized weights are refused")
+    projection, stored_in = _folder(variable.path), _folder(name)
     require(
-        array.shape == tuple(variable.shape),
+        projection == stored_in or not {projection, stored_in} <= _PROJECTIONS.keys(),
+        f"{name} is where a weight of {projection} should be",
+    )
+    kinds = "f" if "float" in variable.dtype else "iuf"  # Normalization counts its samples
+    require(array.dtype.kind in kinds, f"{name} holds {array.dtype}: quantized weights are refused")
+    flat_biases = convert and variable.name == "bias"
+    require(
+        array.shape == tuple(variable.shape) or flat_biases,
         f"{name} has shape {array.shape}, but the architecture needs {variable.shape}",
     )
-    variable.assign(array.read().astype("float32"))
+    values = array.read().astype(variable.dtype)
+    variable.assign(convert(values) if convert else values)
+
+
+def _folder(path: str) -> str:
+    """The innermost one."""
+    return path.rpartition("/")[0].rpartition("/")[2]
 
 
 def _distinct(objects: Iterable[Any]) -> list[Any]:
     return list({id(each): each for each in objects}.values())
 
 
-def _flip_kernels(layers: list[Any], notes: list[str]) -> None:
-    """Theano convolves where the others correlate, so Keras 2 reverses its kernels on loading."""
-    for layer in layers:
-        if isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D):
-            centred = all(size % 2 for size in layer.kernel_size) and max(layer.strides) == 1
-            require(
-                layer.padding != "same" or centred,
-                f"{layer.name}: Theano's uneven `same` padding is not implemented",
-            )
-            layer.kernel.assign(np.flip(layer.kernel.numpy(), tuple(range(layer.rank))))
-            notes.append(f"{layer.name}: the kernel is reversed, because Theano saved it.")
-
-
-def _note_copies(layers: list[Any], notes: list[str]) -> None:
+def note_copies(model: Part, notes: list[str]) -> None:
     """An .h5 file may list a layer in two models without saying that they share it."""
+    layers = _distinct(leaf for leaf in model.leaves() if leaf.weights)
     for one, other in combinations(layers, 2):
         namesakes = one.name == other.name and one.trainable
         if namesakes and all(map(np.array_equal, one.get_weights(), other.get_weights())):
@@ -86,7 +114,12 @@ def _note_copies(layers: list[Any], notes: list[str]) -> None:
 def _by_position(model: Part, names: dict[str, list[str]], major: int) -> Pairs:
     """model.save("x.h5"): a list of arrays for each layer or nested model."""
     parts = {name: part for name, part in model.parts.items() if _variables(part)}
-    stored = {layer: listed for layer, listed in names.items() if listed}
+    stored = {}
+    for layer, arrays in names.items():
+        of_branches = [name for name in arrays if _is_of_branch(model, layer, name)]
+        yield from ((None, name) for name in of_branches)
+        if kept := [x for x in arrays if x not in of_branches and not x.endswith("/StateVar:0")]:
+            stored[layer] = kept
     require(
         len(stored) == len(parts),
         f"holds weights for {len(stored)} layers, but the architecture has {len(parts)}",
@@ -107,6 +140,17 @@ def _by_position(model: Part, names: dict[str, list[str]], major: int) -> Pairs:
             )
             _require_own_arrays(part, variables, [x.partition(f"{group}/")[2] for x in listed])
         yield from zip(variables, listed)
+
+
+def _is_of_branch(model: Part, group: str, path: str) -> bool:
+    """Whether the array is a weight of a layer that feeds only a loss or a metric."""
+    if group not in model.parts:
+        return any(group == name for name, _ in model.listed)
+    return any(
+        name not in inner.parts and name in path.split("/")[:-1]
+        for inner in model.parts[group].models()
+        for name, _ in inner.listed
+    )
 
 
 def _has_namesakes(part: Part) -> bool:
@@ -132,7 +176,7 @@ def _keras2_lists(part: Part) -> tuple[list[Any], list[Any]]:
     """The trainable weights, and the others. A frozen model moves the first to the second."""
     if part.layer is not None:
         return part.layer.trainable_weights, part.layer.non_trainable_weights
-    lists = [_keras2_lists(inner) for inner in part.parts.values()]
+    lists = [_keras2_lists(inner) for inner in part.inner()]
     trainable = [weight for each, _ in lists for weight in each]
     others = [weight for _, each in lists for weight in each]
     return (trainable, others) if part.trainable else ([], trainable + others)
@@ -163,26 +207,71 @@ def _by_class(model: Part, paths: dict[str, str], loaded: set[int]) -> Pairs:
     queues = {
         kind: [inside for _, inside in sorted(found.items())] for kind, found in folders.items()
     }
-    for name, part in model.parts.items():
-        if loaded.issuperset(map(id, _variables(part))):
+    with_weights = _branches_with_weights(model, queues)
+    for name, kind in model.listed:
+        if name in with_weights:
+            yield from ((None, array) for array in queues[_folder_kind(kind)].pop(0).values())
+        part = model.parts.get(name)
+        if part is None or loaded.issuperset(map(id, _variables(part))):
             continue
-        queue = queues.get("functional" if part.kind == "Model" else part.kind.lower(), [])
+        queue = queues.get(_folder_kind(part.kind), [])
         require(queue, f"holds no weights for {name}; is a layer shared between two models?")
-        inside = queue.pop(0)
-        if part.layer is None:
-            yield from _by_class(part, inside, loaded)
-            continue
+        yield from _in_folder(part, queue.pop(0), loaded)
+
+
+def _folder_kind(class_name: str) -> str:
+    """The folders' name for the class, without its underscores and its number."""
+    renamed = {"Model": "Functional", "GroupQueryAttention": "GroupedQueryAttention"}
+    return renamed.get(class_name, class_name).rpartition(">")[2].replace("_", "").lower()
+
+
+def _branches_with_weights(model: Part, queues: dict[str, list[dict[str, str]]]) -> set[str]:
+    """Of the layers that feed only a loss or a metric, those that have a folder."""
+    by_kind: dict[str, list[str]] = {}
+    for name, kind in model.listed:
+        if name not in model.parts:
+            by_kind.setdefault(_folder_kind(kind), []).append(name)
+    needed = [_folder_kind(part.kind) for part in model.parts.values() if _variables(part)]
+    found: set[str] = set()
+    for kind, names in by_kind.items():
+        if spare := max(len(queues.get(kind, ())) - needed.count(kind), 0):
+            require(spare == len(names), f"it is unclear which weights are those of {names[0]}")
+            found.update(names)
+    return found
+
+
+def _in_folder(part: Part, inside: dict[str, str], loaded: set[int]) -> Pairs:
+    if part.wrapped:
+        wrapped = {path.removeprefix("layer/"): name for path, name in inside.items()}
+        yield from _in_folder(part.wrapped, wrapped, loaded)
+    elif part.layer is None:
+        yield from _by_class(part, inside, loaded)
+    else:
+        # Some versions name an attention layer's folders after its private attributes.
+        inside = {re.sub(r"(^|/)_", r"\1", path): name for path, name in inside.items()}
         for variable, path in _paths(part.layer, ""):
-            require(path in inside, f"lacks {variable.name} of {name}")
+            require(path in inside, f"lacks {variable.name} of {part.name}")
             loaded.add(id(variable))
             yield variable, inside[path]
 
 
 def _paths(layer: Any, prefix: str) -> Pairs:
-    both_ways = isinstance(layer, keras.layers.Bidirectional)
-    children = ("forward_layer", "backward_layer") if both_ways else ("cell", "layer")
-    held = [child for child in children if hasattr(layer, child)]
-    for child in held:
-        yield from _paths(getattr(layer, child), f"{prefix}{child}/")
-    if not held:
+    if isinstance(layer, _ATTENTION):
+        for weight in layer.weights:
+            number = ("kernel", "bias").index(weight.name)
+            yield weight, f"{prefix}{_PROJECTIONS[_folder(weight.path)]}/vars/{number}"
+    elif inner := inner_layers(layer):
+        for folder, child in zip(_inner_folders(layer), inner):
+            yield from _paths(child, f"{prefix}{folder}/")
+    else:
         yield from ((weight, f"{prefix}vars/{n}") for n, weight in enumerate(layer.weights))
+
+
+def _inner_folders(layer: Any) -> list[str]:
+    if isinstance(layer, keras.layers.Bidirectional):
+        return ["forward_layer", "backward_layer"]
+    if not isinstance(layer, keras.layers.StackedRNNCells):
+        return ["cell" if hasattr(layer, "cell") else "layer"]
+    kinds = [_CELL_FOLDERS.get(type(cell).__name__) for cell in layer.cells]
+    numbers = [kinds[:n].count(kind) for n, kind in enumerate(kinds)]
+    return [f"cells/{kind}_{n}" if n else f"cells/{kind}" for kind, n in zip(kinds, numbers)]
