@@ -231,6 +231,16 @@ def test_cudnn_layers_are_what_keras_2_loads_into_plain_ones(train, old, tmp_pat
     assert_same(loaded(path, train=train), predicted(plain, [values(2, 5, 3)]), [values(2, 5, 3)])
 
 
+@pytest.mark.parametrize(("library", "suffix"), [("keras", ".keras"), ("tf_keras", ".h5")])
+def test_operators_on_two_tensors_are_rebuilt_for_training(library, suffix, tmp_path):
+    k = pytest.importorskip(library)
+    x = k.Input((3,))
+    h = k.layers.Dense(3)(x)
+    model, inputs = k.Model(x, (x + h) * h - x), [values(2, 3)]
+    keywords = loaded(saved(model, tmp_path, suffix), train=True)
+    assert_same(keywords, predicted(model, inputs), inputs)
+
+
 def test_theano_reversed_only_the_plain_kernels(old, tmp_path):
     each = old.layers.TimeDistributed(old.layers.Conv1D(2, 2))
     model = old.Sequential([old.Input((3, 4, 2)), each, old.layers.DepthwiseConv2D(2)])
@@ -266,6 +276,7 @@ def test_a_layer_is_refused_by_its_cause(kind, options, cause, tmp_path):
     ("end", "cause"),
     [
         (lambda layers, x: layers.MultiHeadAttention(1, 2)(x, x), "a mask into MultiHeadAttention"),
+        (lambda layers, x: layers.Rescaling(2.0)(x), "a mask before Rescaling"),
         (lambda layers, x: layers.Multiply()([x, x]), "a mask into Multiply"),
         (lambda layers, x: layers.BatchNormalization()(x, training=True), "training=True"),
         (lambda layers, x: tf.math.cumprod(x), "the operation math.cumprod"),

@@ -9,7 +9,7 @@ from recorder.files.architecture import Part, entry_name
 from recorder.files.assembly import Assembly
 from recorder.files.description import MODELS, TRAINING_KEYS, class_name, plain, unknown_keys
 from recorder.files.freezing import apply_model_flags
-from recorder.files.masking import MaskRules
+from recorder.files.masking import MaskRules, require_no_ended_mask
 from recorder.files.naming import name_apart
 from recorder.files.objects import Factory
 from recorder.files.saved import Saved
@@ -53,6 +53,8 @@ def record_keywords(
     inference = None if train else MaskRules(dialect, keras_2=saved.version.major == 2)
     with weights_limited_to(sum(prod(array.shape) for array in saved.arrays.values())):
         built = Assembly(model, data_shape, inference, notes)
+    if saved.version.major == 2:
+        require_no_ended_mask(built.outputs)
     load_weights(model, saved, notes)
     keywords = {
         "inputs": _named(built.input_names, built.inputs),

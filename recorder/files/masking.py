@@ -9,6 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from nntr.errors import require
+from recorder.files.graph import nodes_behind
 from recorder.files.stock import AUGMENTATIONS, MERGES, with_inner_layers
 from recorder.framework import KerasLayer, Tensor, keras, tf
 from recorder.keras_private import mask_of
@@ -20,6 +21,7 @@ _LOOPS = (keras.layers.RNN, keras.layers.Bidirectional)
 _OTHERWISE_IN_KERAS_2 = (
     "MultiHeadAttention", "Softmax", "GroupNormalization", "Multiply", "Maximum", "Minimum",
 )  # fmt: skip
+_ENDED_MASKS_IN_KERAS_2 = ("Normalization", "Rescaling")  # Keras 3 hands the mask on
 
 
 class MaskRules:
@@ -62,7 +64,7 @@ class MaskRules:
         self, kind: str, layer: KerasLayer, tensors: list[Tensor], keywords: dict[str, Any]
     ) -> dict[str, Any]:
         refusal = f"a mask into {kind}, as Keras 2 treated it, is not implemented"
-        require(kind not in _OTHERWISE_IN_KERAS_2, refusal)
+        require(kind not in (*_OTHERWISE_IN_KERAS_2, "Identity"), refusal)
         x = tensors[0]
         if kind == "Concatenate":
             require(layer.axis in (-1, len(x.shape) - 1), refusal)
@@ -75,6 +77,23 @@ class MaskRules:
             has_state = tensors[1:] or "initial_state" in keywords
             return {"mask": mask_of(x)} | keywords if has_state else keywords
         return keywords
+
+
+def require_no_ended_mask(outputs: list[Tensor]) -> None:
+    """Of a model from Keras 2, in either kind of golden.
+
+    This goes by the graph, because the installed Keras may lose a mask on the way to the layer.
+    """
+    for node in nodes_behind(outputs):
+        kind = type(node.operation).__name__
+        if kind in _ENDED_MASKS_IN_KERAS_2:
+            earlier = nodes_behind(keras.tree.flatten(node.args))
+            require(
+                len(node.outputs[0].shape) < 3
+                or not any(_makes_mask(each.operation) for each in earlier),
+                f"{node.operation.name}: a mask before {kind}, as Keras 2 treated it, "
+                "is not implemented",
+            )
 
 
 class AttachedMask(SameMask):
