@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nntr.candidates import candidate_for
-from nntr.candidates.base import Candidate
+from nntr.candidates import Source, candidate_for, tolerance_of
+from nntr.candidates.base import Candidate, Submission
 from nntr.errors import require
 from nntr.layers import Layer
 from nntr.options import VerifyOptions
 from nntr.parity.allowance import Tolerance
-from nntr.parity.results import Result
+from nntr.parity.results import Doubt, Result
 from nntr.parity.verdict import Verdict, judge
 from nntr.trace.base import Trace
-from nntr.trace.files import PathLike, TraceSource, load
+from nntr.trace.files import PathLike, load
 from nntr.ui.report import report
 
 __all__ = ["Layer", "Result", "assert_parity", "examine", "load", "verify"]
@@ -20,11 +20,11 @@ __all__ = ["Layer", "Result", "assert_parity", "examine", "load", "verify"]
 _NOT_GIVEN: Any = object()
 
 
-def verify(golden: PathLike, candidate: TraceSource | None = _NOT_GIVEN, **options: Any) -> Result:
+def verify(golden: PathLike, candidate: Source | None = _NOT_GIVEN, **options: Any) -> Result:
     """Judge a candidate against a golden or, with none given, the golden against NumPy.
 
-    The candidate is a trace file, or a mapping from addresses to arrays. See `VerifyOptions` for
-    the keywords. Bad input raises InputError.
+    The candidate is a file, a mapping from addresses to arrays, the model's output, or a callable
+    that computes it. See `VerifyOptions` for the keywords. Bad input raises InputError.
     """
     ways: dict[str, Any] = {name: options[name] for name in ("run", "impl") if name in options}
     ways |= {} if candidate is _NOT_GIVEN else {"the candidate": candidate}
@@ -38,7 +38,7 @@ def verify(golden: PathLike, candidate: TraceSource | None = _NOT_GIVEN, **optio
 
 
 def assert_parity(
-    golden: PathLike, candidate: TraceSource | None = _NOT_GIVEN, **options: Any
+    golden: PathLike, candidate: Source | None = _NOT_GIVEN, **options: Any
 ) -> Result:
     """Like `verify`, but raise AssertionError with the report unless the result is a pass."""
     __tracebackhide__ = True
@@ -49,22 +49,51 @@ def assert_parity(
 
 
 def examine(path: PathLike, candidate: Candidate | None, options: VerifyOptions) -> Verdict:
-    tolerance = Tolerance(options.precision.lower(), options.tolerance)
+    tolerance = tolerance_of(options)
     golden = load(path, options.ini)
     if candidate is None:
         return _judged(golden, None, tolerance, options.required_phases)
     with candidate.submit(golden) as submission:
-        verdict = _judged(golden, submission.trace, tolerance, options.required_phases)
-    verdict.result.notes += submission.notes(verdict.result)
+        if submission.trace.iterations:
+            judged = golden if submission.golden is None else submission.golden
+            verdict = _judged(judged, submission.trace, tolerance, options.required_phases)
+        else:
+            verdict = _unjudged(golden, submission, tolerance)
+    result = verdict.result
+    result.notes += submission.notes(result)
+    if submission.short and result.findings:
+        result.notes.append(f"The candidate gives only {submission.short}, taken as the first.")
+    elif submission.short:
+        result.doubts.append(Doubt(reason="short", detail=submission.short))
+        result.status, result.passed = "inconclusive", False
     return verdict
+
+
+def _unjudged(golden: Trace, submission: Submission, tolerance: Tolerance) -> Verdict:
+    result = Result(
+        golden=golden.name,
+        candidate=submission.trace.name,
+        kind="inference",
+        judged_against="golden",
+        precision=tolerance.precision,
+        golden_iterations=golden.iterations,
+        notes=["Nothing was judged: in this model, the first steps may depend on the later ones."],
+    )
+    return judge(golden)._replace(result=result)
 
 
 def _judged(
     golden: Trace, trace: Trace | None, tolerance: Tolerance, required: Sequence[str]
 ) -> Verdict:
     verdict = judge(golden, trace, tolerance, required)
-    if verdict.measurements.mismatches:
-        from nntr.faults.diagnosis.causes import diagnose
+    if not verdict.measurements.mismatches:
+        return verdict
+    from nntr.faults.diagnosis.causes import diagnose
+    from nntr.parity.ran_inference import inference_note
 
+    is_port = verdict.result.judged_against == "golden"
+    if is_port and golden.graph.training and (note := inference_note(verdict)):
+        verdict.result.notes.append(note)
+    else:
         diagnose(verdict)
     return verdict

@@ -33,7 +33,10 @@ class VerifyOptions:
     )
     run: str | Sequence[str] | None = _option(
         None,
-        Flag("COMMAND", "Run this per golden; {ini} {golden} {out} {iterations} are filled in."),
+        Flag(
+            "COMMAND",
+            "Run this per golden; {input} {ini} {golden} {out} {iterations} are filled in.",
+        ),
     )
     impl: str | Mapping[str, type] | None = _option(
         None, Flag("MODULE:NAME", "Use these Python layers in place of ours.")

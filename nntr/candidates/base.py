@@ -13,6 +13,8 @@ class Submission(NamedTuple):
 
     trace: Trace
     notes: Callable[[Result], list[str]] = lambda result: []  # to add to the report
+    short: str = ""  # how it has fewer rows or steps; if it has no iteration, none can be judged
+    golden: Trace | None = None  # cut down to those rows and steps
 
 
 class Candidate(Protocol):

@@ -9,24 +9,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from nntr.candidates.base import Submission
+from nntr.candidates.files import read_file
 from nntr.candidates.process import run_process
 from nntr.errors import InputError, located, require
+from nntr.parity.allowance import Tolerance
 from nntr.parity.results import Result
 from nntr.signals import cleaning_up_on_signals
 from nntr.trace.base import Trace
-from nntr.trace.files import open_trace
 from nntr.trace.questions import write_questions
 
 
 class Program:
-    def __init__(self, command: str | Sequence[str], timeout: float, holds: Sequence[str]) -> None:
+    def __init__(
+        self,
+        command: str | Sequence[str],
+        timeout: float,
+        holds: Sequence[str],
+        tolerance: Tolerance,
+    ) -> None:
         typed = isinstance(command, str)
         with located("--run", ValueError, TypeError):
             self.words = shlex.split(str(command)) if typed else list(map(str, command))
             require(self._uses("out"), "the command must write its trace to {out}")
             require(0 < timeout < 1e9, "the time limit must be above 0 and below 1e9")
         self.name = str(command) if typed else shlex.join(self.words)
-        self.timeout, self.holds = timeout, holds
+        self.timeout, self.holds, self.tolerance = timeout, holds, tolerance
 
     def _uses(self, placeholder: str) -> bool:
         return any(f"{{{placeholder}}}" in word for word in self.words)
@@ -39,26 +46,31 @@ class Program:
         ):
             with located(f"{golden.name}: --run {self.words[0]}"):
                 run_process(self._arguments(golden, Path(folder)), self.timeout)
-                trace = self._written(golden, Path(folder))
-                self._require_whole_run(golden, trace)
-            trace.name = self.name
-            yield Submission(trace, self._notes)
+                read = self._written(golden, Path(folder))
+                if not read.short:
+                    self._require_whole_run(golden, read.trace)
+            read.trace.name = self.name
+            yield read._replace(notes=lambda result: read.notes(result) + self._notes(result))
 
     def _arguments(self, golden: Trace, folder: Path) -> list[str]:
         values = {"out": str(folder / "candidate"), "iterations": str(golden.iterations)}
         if self._uses("golden") or self._uses("ini"):
             questions, ini = write_questions(golden, folder / "given")
             values |= {"golden": str(questions), "ini": str(ini)}
+        if self._uses("input"):
+            from nntr.trace.layouts import write_inputs
+
+            values["input"] = str(write_inputs(golden, folder / "input.bin"))
         # One pass, after splitting: a file's name stays one argument, whatever it holds.
         placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
         return [placeholder.sub(lambda match: values[match[1]], word) for word in self.words]
 
-    def _written(self, golden: Trace, folder: Path) -> Trace:
+    def _written(self, golden: Trace, folder: Path) -> Submission:
         # numpy.savez adds .npz to the name, and a program may add a suffix of its own.
         written = list(folder.glob("candidate*"))
         require(len(written) == 1, f"wrote {len(written)} files at {{out}}, not one")
         try:
-            return open_trace(written[0], golden.graph, self.holds)
+            return read_file(golden, written[0], self.holds, self.tolerance, self._uses("input"))
         except InputError as error:  # the temporary path would mean nothing to the user
             raise InputError(str(error).replace(str(written[0]), "{out}")) from error
 

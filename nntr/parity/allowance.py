@@ -13,7 +13,7 @@ from nntr.parity.noise import Strays
 from nntr.parity.replay import Reference
 from nntr.spec.graph import Graph, Node, Slot
 from nntr.spec.model import AdamSpec, RMSpropSpec
-from nntr.trace.base import Array
+from nntr.trace.base import Array, Digits
 
 EPS = 2.0**-23
 HALF_EPS = 2.0**-10  # of float16
@@ -57,6 +57,7 @@ STEP_MEMORY = 0.9  # a step that momentum cancels still carries the rounding of 
 DRIFT_RELATIVE, DRIFT_ABSOLUTE = 1e-4, 1e-5  # of a free run
 STABLE_SHARE = 0.25  # of that, which honest runs must keep to before it binds a port
 FAULT_MARGIN = 4  # a faulty layer rounds otherwise than the correct one, which was measured
+COARSEST_DIGITS = 1e-3  # printing may round by this share of an output's largest value, and pass
 # Formats with a bound of their own: (share of max(1, largest value), absolute).
 FORMAT_BOUNDS = {
     "nnlayergolden": (1e-5, 0.0),
@@ -66,7 +67,7 @@ FORMAT_BOUNDS = {
 
 Term = Literal[
     "exact", "relative", "long sum", "equal terms", "floor", "noise", "kink", "step", "storage",
-    "underflow", "format", "tolerance", "drift",
+    "underflow", "format", "tolerance", "drift", "digits",
 ]  # fmt: skip
 
 
@@ -95,7 +96,14 @@ STRICT = Tolerance()
 class Policy:
     """Decides every allowance for one model, tolerance and format of candidate."""
 
-    def __init__(self, graph: Graph, tolerance: Tolerance = STRICT, format: str = "info") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        tolerance: Tolerance = STRICT,
+        format: str = "info",
+        digits: Digits | None = None,
+    ) -> None:
+        self.digits = digits
         self.graph, self.tolerance, self.strict = graph, tolerance, tolerance == STRICT
         self.precision = PRECISIONS[tolerance.precision]
         self.format_bound = FORMAT_BOUNDS.get(format)
@@ -145,6 +153,18 @@ class Policy:
 
     def as_asked(self, scale: float) -> Allowance:
         return Allowance(self.tolerance.share * scale, "tolerance")
+
+    def printing(self, values: Array | float) -> Array | float:
+        """What each value of a text file may be off besides: half a unit of its last digit."""
+        if self.digits is None:
+            return 0.0
+        sizes = np.nan_to_num(np.abs(values), posinf=0.0).astype(np.float64)
+        leading = np.floor(np.log10(np.maximum(sizes, 1e-300)))
+        last: Array = np.maximum(leading + 1 - self.digits.significant, -self.digits.places)
+        return 0.5 * 10.0**last
+
+    def has_too_few_digits(self, printing: float, allowed: float, size: float) -> bool:
+        return printing > max(allowed, COARSEST_DIGITS * size)
 
     def slack(self, key: str) -> float:
         """What each value may be off besides, as a share of itself."""
@@ -200,6 +220,7 @@ class Policy:
 
     def for_drift(self, largest: float, in_node: float = 0.0) -> Allowance:
         """For a free run, on top of the rounding that was allowed within the tensor's node."""
+        in_node += float(self.printing(largest))
         return Allowance(DRIFT_RELATIVE * largest + DRIFT_ABSOLUTE + in_node, "drift")
 
     def for_stable_drift(self, largest: float) -> Allowance:

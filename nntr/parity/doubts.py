@@ -13,6 +13,7 @@ from nntr.parity.measurements import Measurement, Measurements
 from nntr.parity.noise import Nudge
 from nntr.parity.results import Doubt, Phase
 from nntr.spec.graph import Graph, Node
+from nntr.trace.base import activated_key
 from nntr.train.network import Network
 
 VANISHES = 1e-6  # float64 leaves this share of float32's rounding, at most, of a true zero
@@ -22,6 +23,8 @@ def doubts(
     evidence: Evidence, policy: Policy, measurements: Measurements, required: Sequence[str]
 ) -> list[Doubt]:
     found = [] if policy.format_bound else list(_noisy_phases(evidence, policy, measurements))
+    if policy.digits and (coarse := _too_few_digits(evidence, policy, measurements)):
+        found.append(Doubt(reason="digits", detail="forward", layers=coarse))
     if not found and (written := blind_port(evidence, policy, measurements)):
         found.append(Doubt(reason="blind", detail=written))
     given = {key for measured in measurements.iterations for key in measured}
@@ -34,6 +37,18 @@ def doubts(
         if lacking := [node.name for node in graph.nodes if _lacks(graph, node, phase, given)]:
             found.append(Doubt(reason="required", detail=phase, layers=lacking))
     return found
+
+
+def _too_few_digits(evidence: Evidence, policy: Policy, measurements: Measurements) -> list[str]:
+    """The layers whose output was printed too coarsely, over all calls."""
+    layers = []
+    for key in measurements.keys:
+        if calls := [row[key] for row in measurements.iterations if key in row]:
+            printing = max(float(np.max(call.printing)) for call in calls)
+            allowed, size = max(call.allowed for call in calls), max(call.size for call in calls)
+            if policy.has_too_few_digits(printing, allowed, size):
+                layers.append(evidence.graph.slots[key].layer)
+    return layers
 
 
 def _noisy_phases(
@@ -98,9 +113,8 @@ def _lacks(graph: Graph, node: Node, phase: str, given: set[str]) -> bool:
     if node in graph.losses or not graph.is_computed(node.outputs[0]):
         return False
     if phase == "forward":
-        # The probabilities stand for the logits behind them.
-        after = [loss.outputs[1:] for loss in graph.losses if loss.inputs[0] in node.outputs]
-        return all(given.isdisjoint(keys) for keys in (node.outputs, *after))
+        # A layer's own activation stands for it, as the probabilities do for the logits.
+        return given.isdisjoint([*node.outputs, activated_key(graph, node.outputs[0])])
     if phase == "update":
         return any(node.weights[name] not in given for name in node.gradients)
     if node.gradients:

@@ -32,6 +32,7 @@ class Measurement(Struct, gc=False):
     size: float  # its largest value
     noisy: bool  # it passes, but rounding alone would excuse a gross error
     own_scale: OwnScale | None = None  # of probabilities, and of outputs with large features
+    printing: Array | float = 0.0  # the rounding of each printed value, which `error` leaves out
 
     @property
     def wrong(self) -> bool:
@@ -43,8 +44,8 @@ class Measurement(Struct, gc=False):
     def allowed_errors(self, got: Array) -> Array | float:
         """Of each of the candidate's values."""
         if self.own_scale:
-            return np.minimum(self.allowed, self.own_scale.allowed_errors(got))
-        return self.allowed
+            return np.minimum(self.allowed, self.own_scale.allowed_errors(got)) + self.printing
+        return self.allowed + self.printing
 
 
 class Measurements(Struct):

@@ -29,6 +29,8 @@ def measure_nodes(evidence: Evidence, policy: Policy, stop_at_first: bool = Fals
         for key in filter(errors.__contains__, found.keys):
             strays = Strays(noise, iteration, key, reference.tensors[key])
             measurement = _measure(policy, reference, strays, errors[key])
+            if policy.digits:
+                measurement.printing = policy.printing(got[key])
             if not measurement.wrong:
                 _look_closer(measurement, policy, strays, got[key])
             found.iterations[iteration][key] = measurement
@@ -56,7 +58,7 @@ def _add_mismatch(
         got=got,
         expected=expected,
         allowed=allowed,
-        term=measurement.term,
+        term="digits" if np.max(measurement.printing) > measurement.allowed else measurement.term,
         slack=slack,
     )
     first = next(iter(found.mismatches.values()))
@@ -89,6 +91,11 @@ def _references(evidence: Evidence, policy: Policy) -> Iterator[Reference]:
 
 def _errors(policy: Policy, got: Frame, expected: Frame) -> dict[str, float]:
     """Each tensor's largest error. Those with the same slack are measured in one go."""
+    if policy.digits:
+        return {
+            key: float(np.maximum(gap(values, expected[key]) - policy.printing(values), 0).max())
+            for key, values in got.items()
+        }
     by_slack: dict[float, list[str]] = {}
     for key in got:
         if key in expected:
@@ -119,7 +126,7 @@ def _look_closer(measurement: Measurement, policy: Policy, strays: Strays, got: 
 
     def at_own_scale(sizes_of: Callable[[Array], Array], allowance: Allowance) -> OwnScale:
         sizes = sizes_of(got)
-        error = float((np.abs(got - strays.exact) / sizes).max())
+        error = float(((np.abs(got - strays.exact) - measurement.printing) / sizes).max())
         if error > allowance.size:
             allowance = _widened(allowance, policy.noise_terms(strays._replace(per=sizes)), error)
         return OwnScale(sizes_of, error, allowance.size)

@@ -64,7 +64,7 @@ class Finding(Struct, kw_only=True):
 class Doubt(Struct, kw_only=True):
     """Why a verdict is inconclusive."""
 
-    reason: Literal["noisy", "blind", "required", "short"]
+    reason: Literal["noisy", "blind", "required", "short", "digits"]
     detail: str  # the phase; what a port that ignores its input would write; or what is too few
     layers: list[str] = field(default_factory=list)
 
@@ -86,6 +86,7 @@ class Result(Struct, kw_only=True):
     opaque_layers: list[str] = field(default_factory=list)  # only Keras's output is known of them
     precision: str = "float32"
     tolerance: float = 0.0
+    digits_allow: float = 0.0  # the most that a printed value may be off for its digits alone
     tolerance_to_pass: float | None = None  # only for an error that looks like rounding
     lockstep: Literal["passed", "failed", "not asserted", "not run"] = "not run"
     phases: dict[Phase, int] = field(default_factory=dict)  # in how many iterations each was judged

@@ -16,7 +16,7 @@ from nntr.parity.lockstep import first_drift, is_stable, numpy_run
 from nntr.parity.measurements import Measurements
 from nntr.parity.nodes import measure_nodes
 from nntr.parity.results import Finding, Mismatch, Result
-from nntr.trace.base import INITIAL, Frame, Trace, address
+from nntr.trace.base import INITIAL, TRAINING_HINT, Frame, Trace, address
 from nntr.trace.weakness import weaknesses
 
 
@@ -54,7 +54,8 @@ def _compare_candidate(golden: Trace, candidate: Trace, tolerance: Tolerance) ->
     require(
         candidate.iterations <= golden.iterations,
         f"{candidate.name}: holds {candidate.iterations} iterations, "
-        f"but the golden has {golden.iterations}",
+        f"but the golden has {golden.iterations}"
+        + ("" if golden.graph.training else f"; if the port trains, {TRAINING_HINT}"),
     )
     # Without training there is nothing for a bias to add up in, so the nodes' check is enough.
     verdict = _compare(golden, golden, numpy_run(golden) if golden.graph.training else (), STRICT)
@@ -74,7 +75,8 @@ def _compare(
     golden: Trace, subject: Trace, free_run: Iterable[Frame], tolerance: Tolerance
 ) -> Verdict:
     """The anchor, then the nodes, then the lockstep. The first check that fails is the last."""
-    evidence, policy = Evidence(golden, subject), Policy(golden.graph, tolerance, subject.format)
+    evidence = Evidence(golden, subject)
+    policy = Policy(golden.graph, tolerance, subject.format, subject.digits)
     result = Result(
         golden=golden.name,
         kind=golden.graph.model.settings.trace,
@@ -172,6 +174,9 @@ def _tally(verdict: Verdict) -> None:
             result.phases[phase] = len(measurements.checked_at(keys))
     result.judged_iterations = len(measurements.checked_at(computed))
     result.checked = sum(map(len, measurements.iterations))
+    if evidence.candidate.digits:
+        rows = measurements.iterations
+        result.digits_allow = max(float(np.max(m.printing)) for row in rows for m in row.values())
     result.too_noisy = measurements.addresses(lambda measurement: measurement.noisy)
     if measurements.stopped_at is None:
         result.not_checked = measurements.missing(evidence.golden.iterations, graph.optional)

@@ -1,19 +1,28 @@
 """A trace is one run: its initial tensors, then one frame of tensors per iteration."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from nntr.errors import unknown
+from nntr.errors import InputError, unknown
+from nntr.spec.basic import ActivationSpec
 from nntr.spec.graph import Graph, Slot
 
 Array = NDArray[Any]
 Frame = dict[str, Array]  # by slot key
 _FED = ("input", "label")
 INITIAL = -1  # the frame of inputs, labels and first weights
+TRAINING_HINT = "record with --train"
+
+
+class Digits(NamedTuple):
+    """How finely values were printed. Whichever limit is the coarser for a value applies to it."""
+
+    places: int  # after the decimal point
+    significant: int
 
 
 def address(iteration: int, key: str) -> str:
@@ -43,12 +52,41 @@ def candidate_slots(graph: Graph) -> list[Slot]:
     return iteration_slots(graph) + [graph.slots[key] for key in graph.optional]
 
 
+def activated_key(graph: Graph, key: str) -> str | None:
+    """The tensor that a layer's own `activation` makes of its output, if it has one."""
+    slot = graph.slots.get(key)
+    if slot is None or slot.kind != "output":
+        return None
+    layer = graph.node(slot.layer)
+    for dx in layer.consumers[0] if layer.consumers and key == layer.outputs[0] else ():
+        reader = graph.node(graph.slots[dx].layer)
+        is_own = reader.name in (f"{layer.name}_activation", f"{layer.name}/activation_realized")
+        if (is_own and isinstance(reader.spec, ActivationSpec)) or reader.outputs[
+            -1
+        ] in graph.optional:
+            return reader.outputs[-1]
+    return None
+
+
+def unknown_tensor(graph: Graph, name: str, key: str, known: Iterable[str]) -> InputError:
+    """`key` is that of an iteration's tensor, or else a label's."""
+    tensor = key.lower().rpartition("/")[2]
+    is_weight = key.lower() in map(str.lower, graph.weights)
+    of_training = tensor in ("dx", "loss", "label", "penalty") or tensor.startswith("dx_")
+    if not graph.training and (of_training or is_weight or tensor.endswith(".grad")):
+        return InputError(
+            f"{name} is a tensor of training, but the golden is for inference; {TRAINING_HINT}"
+        )
+    return unknown("tensor", name, known)
+
+
 class Trace(Mapping[str, Array]):
     """A mapping from addresses, such as `0/gru/output`, to arrays."""
 
     format = "memory"
     ini: Path | None = None  # of a trace that was opened as a golden
     own_layers: set[str] | None = None  # those that the port computed, if we computed the others
+    digits: Digits | None = None  # of a trace that was read from text
 
     def __init__(self, name: str, graph: Graph, iterations: int) -> None:
         self.name, self.graph, self.iterations = name, graph, iterations

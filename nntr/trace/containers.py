@@ -18,6 +18,7 @@ from nntr.spec.base import Shape
 from nntr.trace.base import Array
 
 ZIP_MAGIC, HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
+NPY_MAGIC = b"\x93NUMPY"
 # What zipfile, NumPy and h5py raise on a damaged file.
 DAMAGED = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, RuntimeError, TypeError,
@@ -31,6 +32,19 @@ class LazyArray(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[], Array]
+
+
+def loaded(array: Array) -> LazyArray:
+    return LazyArray(array.shape, array.dtype, array.view)
+
+
+def npy_array(path: Path) -> LazyArray:
+    """Memory-mapped, so a header that promises more than the file holds allocates nothing."""
+    require(magic(path).startswith(NPY_MAGIC), "is not a .npy file")
+    array = np.asarray(np.lib.format.open_memmap(path, "r"))
+    require(array.dtype.kind in "fiub", f"holds {array.dtype}, not numbers")
+    limits.within(limits.TENSOR_VALUES, array.size, "values")
+    return loaded(array)
 
 
 def magic(path: Path) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -11,10 +11,10 @@ from nntr.errors import InputError, located, require
 from nntr.spec.graph import Graph, read_graph
 from nntr.trace import containers
 from nntr.trace.base import INITIAL, Trace, address, initial_slots, iteration_slots
-from nntr.trace.info import InfoTrace, matching_slots
+from nntr.trace.info import InfoTrace
 
 PathLike = str | os.PathLike[str]
-TraceSource = PathLike | Mapping[str, ArrayLike]
+ARCHIVE_SUFFIXES = (".npz", ".h5", ".hdf5")
 GOLDEN_SUFFIXES = (".info", ".nnlayergolden", ".nnmodelgolden")
 _RECORDED_ITERATIONS = re.compile(r"Iterations: (\d{1,9})")
 
@@ -86,14 +86,17 @@ def load(golden: PathLike, ini: PathLike | None = None) -> Trace:
     return trace
 
 
-def open_trace(source: TraceSource, graph: Graph, holds: Sequence[str] = ()) -> Trace:
+def starts_as_archive(path: Path) -> bool:
+    return containers.magic(path).startswith((containers.ZIP_MAGIC, containers.HDF5_MAGIC))
+
+
+def open_trace(source: PathLike | Mapping[str, ArrayLike], graph: Graph) -> Trace:
+    """A trace that has our names and layout."""
     if isinstance(source, Mapping):
         from nntr.trace.named import NamedTrace, in_memory
 
         with located("the candidate"):
             return NamedTrace("the candidate", graph, in_memory(source))
-    is_path = isinstance(source, str | os.PathLike)
-    require(is_path, f"the candidate is a {type(source).__name__}, not a file or a dict of arrays")
     path = Path(source)
     suffix = path.suffix.lower()
     with located(path, *containers.DAMAGED):
@@ -102,10 +105,8 @@ def open_trace(source: TraceSource, graph: Graph, holds: Sequence[str] = ()) -> 
             from nntr.trace.counted import LayerTrace, ModelTrace
 
             return (LayerTrace if suffix == ".nnlayergolden" else ModelTrace)(path, graph)
-        archive = containers.magic(path).startswith((containers.ZIP_MAGIC, containers.HDF5_MAGIC))
-        if archive or suffix in (".npz", ".h5", ".hdf5"):
+        if starts_as_archive(path) or suffix in ARCHIVE_SUFFIXES:
             from nntr.trace.named import NamedTrace
 
-            require(not holds, "names its own tensors; --holds is for raw float32 files")
             return NamedTrace(str(path), graph, containers.named_arrays(path))
-        return InfoTrace(path, graph, matching_slots(graph, holds))
+        return InfoTrace(path, graph)

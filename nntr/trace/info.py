@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from nntr import limits
-from nntr.errors import InputError, require, unknown
+from nntr.errors import InputError, require
 from nntr.spec.graph import Graph, Slot
 from nntr.trace.base import (
     INITIAL,
@@ -19,6 +19,7 @@ from nntr.trace.base import (
     candidate_slots,
     initial_slots,
     iteration_slots,
+    unknown_tensor,
 )
 
 FLOAT = np.dtype("<f4")
@@ -51,7 +52,7 @@ class InfoTrace(Trace):
             raise InputError(self._misfit(size, iterations, rest))
         limits.within(limits.ITERATIONS, iterations, "iterations")
         super().__init__(str(path), graph, iterations)
-        self._values = np.asarray(np.memmap(path, FLOAT, "r"))
+        self.values = np.asarray(np.memmap(path, FLOAT, "r"))
 
     def _misfit(self, size: int, iterations: int, rest: int) -> str:
         if iterations < 0:
@@ -70,7 +71,7 @@ class InfoTrace(Trace):
 
     def frame(self, iteration: int) -> Frame:
         block, base = self._locate(iteration)
-        values = self._values[base : base + block.size]
+        values = self.values[base : base + block.size]
         return {
             slot.key: values[start : start + slot.size].reshape(slot.shape)
             for slot, start in zip(block.slots, block.starts.values())
@@ -87,6 +88,12 @@ class InfoTrace(Trace):
         return 4 * (base + block.starts[key])
 
 
+def whole_size(graph: Graph, iterations: int) -> int:
+    """The bytes of a .info file."""
+    head, body = _Block(initial_slots(graph)), _Block(iteration_slots(graph))
+    return FLOAT.itemsize * (head.size + iterations * body.size)
+
+
 def matching_slots(graph: Graph, patterns: Sequence[str]) -> list[Slot]:
     """The slots of each pattern in turn."""
     slots = candidate_slots(graph)
@@ -94,7 +101,7 @@ def matching_slots(graph: Graph, patterns: Sequence[str]) -> list[Slot]:
     for pattern in patterns:
         found = {s.key: s for s in slots if fnmatchcase(s.key.lower(), pattern.lower())}
         if not found:
-            raise unknown("tensor", pattern, (slot.key for slot in slots))
+            raise unknown_tensor(graph, pattern, pattern, (slot.key for slot in slots))
         chosen |= found
     return list(chosen.values())
 

@@ -1,27 +1,30 @@
 """Traces as named arrays: .npz, .h5, or a Python mapping. Any subset of the tensors will do."""
 
 import re
+import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from nntr import limits
 from nntr.atomic import replacing, require_replaceable
-from nntr.errors import InputError, located, require, unknown
+from nntr.errors import InputError, located, require
 from nntr.spec.base import Shape
 from nntr.spec.graph import Graph, Slot
 from nntr.trace.base import (
     INITIAL,
+    Array,
     Frame,
     Trace,
     address,
     candidate_slots,
     initial_slots,
+    unknown_tensor,
 )
-from nntr.trace.containers import DAMAGED, LazyArray, named_arrays
+from nntr.trace.containers import DAMAGED, LazyArray, loaded, named_arrays
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _ADDRESS = re.compile(r"(initial|\d+)/.+/[^/]+")
@@ -31,25 +34,13 @@ class NamedTrace(Trace):
     format = "named"
 
     def __init__(self, name: str, graph: Graph, arrays: Mapping[str, LazyArray]) -> None:
-        initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
-        later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
-        # nntrainer's model goldens have a new batch in each iteration.
-        later |= {key.lower(): graph.slots[key] for key in graph.inputs + graph.labels}
-        later |= {alias.lower(): graph.slots[key] for alias, key in graph.aliases.items()}
         self._arrays: dict[int, dict[str, LazyArray]] = {}
-        for given, array in arrays.items():
-            when, _, key = given.lower().strip("/").partition("/")
-            iteration = int(when) if when.isdecimal() and len(when) < 10 else INITIAL
-            slot = (initial if when == "initial" else later if iteration >= 0 else {}).get(key)
-            if slot is None:
-                known = [address(INITIAL, slot.key) for slot in initial.values()]
-                known += [address(max(iteration, 0), slot.key) for slot in later.values()]
-                raise unknown("tensor", given, known)
-            if not fits(array.shape, slot):
-                raise InputError(f"{given} has shape {array.shape}, not {slot.shape}")
-            frame = self._arrays.setdefault(iteration, {})
-            require(slot.key not in frame, f"{given} is given twice")
-            frame[slot.key] = array
+        for (iteration, key), array in by_slot(graph, arrays).items():
+            if not fits(array.shape, slot := graph.slots[key]):
+                raise InputError(
+                    f"{address(iteration, key)} has shape {array.shape}, not {slot.shape}"
+                )
+            self._arrays.setdefault(iteration, {})[key] = array
         iterations = max(self._arrays, default=INITIAL) + 1
         require(iterations, "holds no tensor of any iteration, so there is nothing to compare")
         limits.within(limits.ITERATIONS, iterations, "iterations")
@@ -64,19 +55,54 @@ class NamedTrace(Trace):
         return list(self._arrays.get(iteration, {}))
 
 
+def by_slot(graph: Graph, arrays: Mapping[str, LazyArray]) -> dict[tuple[int, str], LazyArray]:
+    """From the names that a user gave to iterations and keys."""
+    initial = {slot.key.lower(): slot for slot in initial_slots(graph)}
+    later = {slot.key.lower(): slot for slot in candidate_slots(graph)}
+    # nntrainer's model goldens have a new batch in each iteration.
+    later |= {key.lower(): graph.slots[key] for key in graph.inputs + graph.labels}
+    later |= {alias.lower(): graph.slots[key] for alias, key in graph.aliases.items()}
+    found: dict[tuple[int, str], LazyArray] = {}
+    for given, array in arrays.items():
+        when, _, key = given.lower().strip("/").partition("/")
+        iteration = int(when) if when.isdecimal() and len(when) < 10 else INITIAL
+        slot = (initial if when == "initial" else later if iteration >= 0 else {}).get(key)
+        if slot is None:
+            known = [address(INITIAL, slot.key) for slot in initial.values()]
+            known += [address(max(iteration, 0), slot.key) for slot in later.values()]
+            raise unknown_tensor(graph, given, key, known)
+        require((iteration, slot.key) not in found, f"{given} is given twice")
+        found[iteration, slot.key] = array
+    return found
+
+
 def fits(shape: Shape, slot: Slot) -> bool:
     """Axes of length one may be added or left out, and the array may be flat."""
     axes = [n for n in shape if n != 1]
     return axes in ([n for n in slot.shape if n != 1], [slot.size])
 
 
-def in_memory(arrays: Mapping[str, ArrayLike]) -> dict[str, LazyArray]:
-    stored = {}
-    for name, values in arrays.items():
-        array = np.asarray(values)
-        require(array.dtype.kind in "fiub", f"{name!r} holds {array.dtype}, not numbers")
-        stored[name] = LazyArray(array.shape, array.dtype, array.view)
-    return stored
+def in_memory(arrays: Mapping[str, Any]) -> dict[str, LazyArray]:
+    return {str(name): loaded(as_array(values, repr(name))) for name, values in arrays.items()}
+
+
+def as_array(values: Any, what: str) -> Array:
+    """Also from PyTorch's tensors, which NumPy refuses if they require grad."""
+    with located(what, ValueError, TypeError):
+        array = np.asarray(_detached(values))
+    held = array.dtype if array.ndim else f"a {type(values).__name__}"
+    require(array.dtype.kind in "fiub", f"{what} holds {held}, not numbers")
+    return array
+
+
+def _detached(values: Any) -> Any:
+    if isinstance(values, list | tuple):
+        return [_detached(part) for part in values]
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(values, torch.Tensor):
+        return values
+    values = values.detach().cpu()
+    return values.float() if values.dtype == torch.bfloat16 else values
 
 
 def export(trace: Trace, path: Path, force: bool = False) -> None:

@@ -52,7 +52,7 @@ def nntr() -> None:
     "sources",
     type=FILE,
     multiple=True,
-    help="Judge this trace (.info, .npz or .h5).",
+    help="Judge this trace (.info, .npz, .h5) or model's output (.npy, .csv, .txt).",
 )
 @flags(*FLAGS)
 @click.option("--plot", type=FILE, help="Draw the first failing golden, or else the last.")

@@ -21,6 +21,8 @@ def report(result: Result) -> str:
 
 def coverage(result: Result) -> str:
     """What was judged, against what, how closely, and what the golden cannot show."""
+    if not result.phases:
+        return "nothing judged"
     total = count(result.golden_iterations, _iteration_word(result))
     if set(result.phases.values()) == {result.judged_iterations}:
         phases: list[str] = [phase for phase in result.phases if phase != "loss"]
@@ -33,6 +35,8 @@ def coverage(result: Result) -> str:
     parts.append(result.precision)
     if result.tolerance:
         parts.append(f"tolerance {result.tolerance:g}")
+    if result.digits_allow:
+        parts.append(f"within {result.digits_allow:.0e} for the digits shown")
     if result.too_noisy:
         parts.append("some tensors too noisy to judge")
     hidden = list(dict.fromkeys(weakness.hides for weakness in result.weaknesses))
@@ -96,6 +100,11 @@ def _doubt(doubt: Doubt) -> str:
         return (
             f"These tensors prove nothing: a port that ignores its input and writes {doubt.detail} "
             "would pass too. Give other tensors, allow less, or record with other inputs."
+        )
+    if doubt.reason == "digits":
+        return (
+            f"The output of {some(doubt.layers)} is printed with too few digits to show a small "
+            "fault. Print more of them, as %.9g does."
         )
     if doubt.reason == "short":
         return (

@@ -121,9 +121,9 @@ class MaskedLossDenominator(Misreading):
 
 
 class ProbabilitiesForLogits(Tampering):
-    """The output is given after the final activation, where the golden holds the logits.
+    """The final activation is applied already where the logits belong.
 
-    Fix: Give the logits, or give these values as the loss's `probabilities`.
+    Fix: Apply it once. In a whole .info, or beside the probabilities, give the logits here.
     Needs: a cross-entropy on logits.
     """
 

@@ -57,7 +57,7 @@ class Trial:
             if own_scale := measured[key].own_scale:
                 own = FAULT_MARGIN * own_scale.allowed_errors(got[key])
                 allowance = np.minimum(allowance, own)
-            allowances.append(allowance)
+            allowances.append(allowance + FAULT_MARGIN * measured[key].printing)
         values = np.concatenate([got[key] for key in keys], axis=None)
         target = keys, values, np.concatenate(allowances, axis=None)
         if iteration == self.first:

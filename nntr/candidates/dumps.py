@@ -1,0 +1,124 @@
+"""From a port's arrays, in whatever way it dumped them, to a trace that the judge can take."""
+
+from collections.abc import Mapping, Sequence
+
+from nntr.candidates.base import Submission
+from nntr.candidates.readings import Dumps, Misfit, Reader, is_model_output
+from nntr.errors import InputError, require, unknown
+from nntr.parity.allowance import Tolerance
+from nntr.parity.verdict import judge
+from nntr.spec.graph import Graph
+from nntr.trace.base import MemoryTrace, Trace
+from nntr.trace.containers import LazyArray
+from nntr.trace.named import NamedTrace, by_slot
+
+# What the recorder and the INI's loader put behind a Keras layer's name for the nodes they add.
+_ADDED = ("_permute", "_flat", "_activation", "/activation_realized")
+_ANY_ORDER = "another order of a hidden tensor is taken only if the model's output is given too"
+
+
+def read_named(
+    golden: Trace, name: str, arrays: Mapping[str, LazyArray], tolerance: Tolerance
+) -> Submission:
+    """The names are addresses, or else those of the model's outputs."""
+    graph = golden.graph
+    if keys := _output_keys(graph, list(arrays)):
+        outputs = {key: {0: array} for key, array in zip(keys, arrays.values())}
+        return read_dumps(golden, name, outputs, tolerance, is_output=True)
+    dumps: Dumps = {}
+    for (iteration, key), array in by_slot(graph, arrays).items():
+        dumps.setdefault(key, {})[iteration] = array
+    return read_dumps(golden, name, dumps, tolerance)
+
+
+def output_keys(graph: Graph, names: Sequence[str]) -> list[str]:
+    """For a dict that must hold the model's outputs."""
+    known = _output_names(graph)
+    for name in names:
+        if str(name).lower() not in known:
+            raise unknown("output", str(name), known)
+    return _output_keys(graph, names)
+
+
+def _output_keys(graph: Graph, names: Sequence[str]) -> list[str]:
+    known = _output_names(graph)
+    keys = [known.get(str(name).lower(), "") for name in names]
+    if not all(keys):
+        return []
+    require(len(set(keys)) == len(keys), "an output is given twice")
+    lacking = [graph.slots[key].layer for key in graph.outputs if key not in keys]
+    require(not (keys and lacking), f"lacks the model's output {', '.join(lacking)}")
+    return keys
+
+
+def _output_names(graph: Graph) -> dict[str, str]:
+    """Each output goes by its Keras layer's name, and by the one that numpy.savez gives it."""
+    names = {f"arr_{place}": key for place, key in enumerate(graph.outputs)}
+    for key in graph.outputs:
+        node = graph.node(graph.slots[key].layer)
+        name = (graph.slots[node.inputs[0]].layer if node in graph.losses else node.name).lower()
+        for suffix in _ADDED:
+            name = name.removesuffix(suffix)
+        names.setdefault(name, key)
+    return names
+
+
+def read_dumps(
+    golden: Trace, name: str, dumps: Dumps, tolerance: Tolerance, is_output: bool = False
+) -> Submission:
+    try:
+        return _read(golden, name, dumps, tolerance, is_output)
+    except Misfit as misfit:
+        from nntr.candidates.shortened import shortened
+
+        short = shortened(golden, misfit.key, misfit.shape)
+        if short is None:
+            raise
+        if short.golden is None:
+            return Submission(MemoryTrace(name, golden.graph, {}, []), short=short.detail)
+        try:
+            read = _read(short.golden, name, dumps, tolerance, is_output)
+        except Misfit:
+            raise misfit from None
+        return read._replace(golden=short.golden, short=short.detail)
+
+
+def _read(
+    golden: Trace, name: str, dumps: Dumps, tolerance: Tolerance, is_output: bool
+) -> Submission:
+    reader = Reader(golden, dumps, is_output).choose()
+    notes = []
+    reordered = [key for key, reading in reader.chosen.items() if reading.is_other_order]
+    if reordered and not _output_is_right(reader, tolerance):
+        orders = [f"{key} would fit {reader.chosen[key].layout.description}" for key in reordered]
+        notes.append(f"{'; '.join(orders)}, but {_ANY_ORDER}, and is right.")
+        try:
+            reader = Reader(golden, dumps, is_output, any_order=False).choose()
+        except Misfit as misfit:
+            if not _output_is_wrong(reader, tolerance):
+                raise InputError(f"{misfit}; {_ANY_ORDER}") from misfit
+            notes = []  # it fails in any case, and the shape says how to look for the cause
+    notes = reader.notes() + notes
+    return Submission(NamedTrace(name, golden.graph, reader.arrays()), lambda result: notes)
+
+
+def _outputs_alone(reader: Reader) -> Trace | None:
+    graph, arrays = reader.graph, reader.arrays()
+    given = {reading.key for reading in reader.chosen.values()}
+    if sum(is_model_output(graph, key) for key in given) < len(graph.outputs):
+        return None
+    outputs = {n: a for n, a in arrays.items() if is_model_output(graph, n.partition("/")[2])}
+    return NamedTrace("the model's output", graph, outputs)
+
+
+def _output_is_right(reader: Reader, tolerance: Tolerance) -> bool:
+    outputs = _outputs_alone(reader)
+    if outputs is None:
+        return False
+    result = judge(reader.golden, outputs, tolerance).result
+    return not result.findings and all(doubt.reason == "short" for doubt in result.doubts)
+
+
+def _output_is_wrong(reader: Reader, tolerance: Tolerance) -> bool:
+    outputs = _outputs_alone(reader)
+    return outputs is not None and bool(judge(reader.golden, outputs, tolerance).result.findings)

@@ -1,0 +1,105 @@
+"""Tell what kind of file a candidate is, from its first bytes and its name."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nntr.candidates.base import Submission
+from nntr.candidates.dumps import read_named
+from nntr.candidates.flat import output_size, read_flat, read_flat_outputs
+from nntr.candidates.outputs import read_npy, read_printed
+from nntr.errors import InputError, require
+from nntr.parity.allowance import Tolerance
+from nntr.trace.base import TRAINING_HINT, Trace
+from nntr.trace.containers import NPY_MAGIC, named_arrays
+from nntr.trace.files import ARCHIVE_SUFFIXES, starts_as_archive
+from nntr.trace.info import FLOAT, InfoTrace, matching_slots, whole_size
+
+# What each is, the suffixes that it goes by, and how it starts.
+FOREIGN = [
+    ("an ONNX model", ".onnx", None),
+    ("a TensorFlow Lite model", ".tflite", rb"....TFL3"),
+    ("a PyTorch file", ".pt .pth", None),
+    ("a Keras or TensorFlow model", ".keras .pb", None),
+    ("a file of weights", ".safetensors .ckpt .gguf", None),
+    ("a pickle", ".pkl .pickle", None),
+    ("a MATLAB file", ".mat", rb"MATLAB \d"),
+    ("JSON", ".json .jsonl", None),
+    ("a spreadsheet", ".xlsx .xls .ods", None),
+    ("a picture", ".png .jpg .jpeg .gif .bmp .svg", rb"\x89PNG\r\n|\xff\xd8\xff...JFIF|GIF8[79]a"),
+    ("a sound", ".wav .mp3 .flac", rb"RIFF....WAVE"),
+    ("a PDF", ".pdf", rb"%PDF-\d"),
+    ("a compressed file", ".gz .bz2 .xz .tar .7z", None),
+    ("a program or its source", ".py .c .cc .cpp .h .exe .so", rb"\x7fELF[\x01\x02]\x01\x01"),
+    ("a model description", ".ini", None),
+]
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".log")
+_TEXT = re.compile(rb"(\xef\xbb\xbf)?[\t\r\n -~]{16,}")
+_TAKEN = "give what the port computes, as .npy, .npz, .h5, .csv, .txt, .info or raw float32"
+
+
+def read_by_format(
+    golden: Trace, path: Path, holds: Sequence[str], tolerance: Tolerance, is_output: bool
+) -> Submission | None:
+    """None for a file in the .info layout."""
+    suffix = path.suffix.lower()
+    with path.open("rb") as file:
+        start = file.read(512)
+    for what, suffixes, magic in FOREIGN:
+        if suffix in suffixes.split() or (magic and re.match(magic, start, re.S)):
+            raise InputError(f"is {what}, which is not read; {_TAKEN}")
+    is_npy = start.startswith(NPY_MAGIC)
+    if starts_as_archive(path) or (suffix in ARCHIVE_SUFFIXES and not is_npy):
+        require(not holds, "names its own tensors; --holds is for raw float32 files")
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                is_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
+            require(not is_torch, f"is a PyTorch file, which is not read; {_TAKEN}")
+        return read_named(golden, str(path), named_arrays(path), tolerance)
+    if is_npy or suffix == ".npy":
+        require(not holds, "holds the model's output; --holds is for raw float32 files")
+        return read_npy(golden, path, tolerance)
+    if b"\0" in start:
+        is_raw = suffix not in TEXT_SUFFIXES or holds or _is_whole_trace(golden, path)
+        require(is_raw, "is not UTF-8 text; save it as that or, if it is raw floats, as .bin")
+    elif suffix in TEXT_SUFFIXES or (suffix != ".info" and _TEXT.fullmatch(start)):
+        require(not holds, "is text, which holds the model's output; --holds is for raw floats")
+        return read_printed(golden, path, tolerance)
+    return _read_raw(golden, path, holds, tolerance, is_output)
+
+
+def _is_whole_trace(golden: Trace, path: Path) -> bool:
+    graph = golden.graph
+    head = whole_size(graph, 0)
+    iterations, rest = divmod(path.stat().st_size - head, whole_size(graph, 1) - head)
+    return not rest and 0 < iterations <= golden.iterations
+
+
+def _read_raw(
+    golden: Trace, path: Path, holds: Sequence[str], tolerance: Tolerance, is_output: bool
+) -> Submission | None:
+    graph, size = golden.graph, path.stat().st_size
+    if holds:
+        slots = matching_slots(graph, holds)
+        values = InfoTrace(path, graph, slots).values
+        return read_flat(golden, str(path), values, slots, tolerance)
+    is_info, needed = path.suffix.lower() == ".info", FLOAT.itemsize * output_size(golden)
+    if size == needed and (is_output or not is_info):
+        return read_flat_outputs(golden, str(path), np.fromfile(path, FLOAT), tolerance)
+    if _is_whole_trace(golden, path) or (graph.training and not is_output):
+        return None
+    whole = whole_size(graph, golden.iterations)
+    require(
+        is_output or size <= whole,
+        f"holds {size} bytes, more than this inference golden's {whole}. If it is a training "
+        f"trace, {TRAINING_HINT}",
+    )
+    require(
+        is_info and not is_output,
+        f"holds {size} bytes, but the model's output is {needed} bytes of float32; "
+        "name other tensors with --holds",
+    )
+    return None
