@@ -166,11 +166,17 @@ def test_comparing_nothing_never_passes(held):
 @pytest.mark.parametrize("name", ["loss_cross_softmax", "loss_cross_sigmoid"])
 def test_a_classifier_may_give_its_probabilities(name):
     golden = revealing(name)
-    odds = np.exp(nntr.load(golden)["0/head/output"])
-    p = odds / (odds.sum(-1, keepdims=True) if "softmax" in name else 1 + odds)
+
+    def activated(logits):
+        odds = np.exp(logits)
+        return odds / (odds.sum(-1, keepdims=True) if "softmax" in name else 1 + odds)
+
+    p = activated(nntr.load(golden)["0/head/output"])
     nntr.assert_parity(golden, {"0/loss/probabilities": p})
     assert nntr.verify(golden, {"0/loss/probabilities": p * 1.001}).status == "mismatch"
-    assert nntr.verify(golden, {"0/head/output": p}).causes == ["probabilities-for-logits"]
+    nntr.assert_parity(golden, {"0/head/output": p})
+    twice = {"0/head/output": p, "0/loss/probabilities": activated(p)}
+    assert nntr.verify(golden, twice).causes == ["probabilities-for-logits"]
 
 
 def test_an_unknown_name_is_an_error_with_the_nearest_match():

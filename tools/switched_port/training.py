@@ -86,7 +86,9 @@ class Trainer:
         if self.bug.id == "probabilities-for-logits":
             for node in graph.losses:
                 if node.spec.type in ON_LOGITS:
-                    self.values[node.inputs[0]] = self.values[f"{node.name}/probabilities"]
+                    key = f"{node.name}/probabilities"
+                    p = self.values[node.inputs[0]] = self.values[key]
+                    self.values[key] = p.softmax(-1) if "softmax" in node.spec.type else p.sigmoid()
         hidden = self.data.keys() | graph.unstored.difference(graph.optional)
         shown = {key: value for key, value in self.values.items() if key not in hidden}
         return shown | {f"{key}.grad": g for key, g in self.gradients.items()} | self.weights

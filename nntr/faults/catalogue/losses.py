@@ -124,7 +124,7 @@ class ProbabilitiesForLogits(Tampering):
     """The final activation is applied already where the logits belong.
 
     Fix: Apply it once. In a whole .info, or beside the probabilities, give the logits here.
-    Needs: a cross-entropy on logits.
+    Needs: a final sigmoid or softmax.
     """
 
     id = "probabilities-for-logits"
@@ -132,12 +132,13 @@ class ProbabilitiesForLogits(Tampering):
 
     @classmethod
     def variants(cls, site: Site) -> Iterable[Self]:
-        for loss in site.graph.losses:
-            if loss.inputs[0] == site.node.outputs[0] and isinstance(loss.spec, OnLogitsSpec):
+        graph = site.graph
+        for key, activation in graph.probabilities.items():
+            if graph.node(graph.slots[key].layer).inputs[0] == site.node.outputs[0]:
                 function: Callable[[Array], Array] = (
-                    sigmoid.__call__ if loss.spec.probabilities() == "sigmoid" else softmax
+                    sigmoid.__call__ if activation == "sigmoid" else softmax
                 )
-                yield cls(detail=f"they belong in {loss.outputs[1]}", function=function)
+                yield cls(detail=f"these values belong in {key}", function=function)
 
     def outputs(self, outputs: list[Array]) -> list[Array]:
         return [self.function(outputs[0]), *outputs[1:]]
