@@ -110,7 +110,7 @@ def _model_keywords(
 
         shape = (None, *arrays["x"].shape[1:]) if "x" in arrays else None
         try:
-            keywords = record_keywords(saved, loss, optimizer, drop_constraints, shape)
+            keywords = record_keywords(saved, loss, optimizer, drop_constraints, shape, train)
             return keywords | {"train": train}
         except InputError:
             raise

@@ -9,6 +9,7 @@ import numpy as np
 from nntr.atomic import replacing, require_replaceable
 from nntr.errors import require
 from nntr.trace.base import Array, Trace
+from nntr.trace.layouts import joined_inputs
 
 SIGNATURE = "/* Exported by nntr-parity"
 PER_LINE = 6
@@ -38,7 +39,7 @@ def _lines(trace: Trace, prefix: str) -> Iterator[str]:
     yield f"#ifndef {prefix.upper()}_NNTR_H\n#define {prefix.upper()}_NNTR_H"
     if graph.carries_state:
         yield f"\n#define {prefix.upper()}_CALLS {trace.iterations} /* joined along time below */"
-    arrays = {key: _input(trace, key) for key in graph.inputs}
+    arrays = dict(zip(graph.inputs, joined_inputs(trace)))
     arrays |= {key: trace.initial[key] for key in graph.labels + graph.weights}
     taken: set[str] = set()
     for key, array in arrays.items():
@@ -51,12 +52,6 @@ def _lines(trace: Trace, prefix: str) -> Iterator[str]:
         yield f"\nstatic const float {name}{sizes} ="
         yield from _braced(array, "", ";")
     yield "\n#endif"
-
-
-def _input(trace: Trace, key: str) -> Array:
-    spec = trace.graph.node(trace.graph.slots[key].layer).spec
-    calls = range(trace.iterations if trace.graph.carries_state else 1)
-    return np.concatenate([KERAS(spec, trace.feeds(call)[key]) for call in calls], axis=1)
 
 
 def _braced(array: Array, indent: str, end: str) -> Iterator[str]:

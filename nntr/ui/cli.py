@@ -49,7 +49,7 @@ def nntr() -> None:
     "sources",
     type=FILE,
     multiple=True,
-    help="Judge this trace (.info, .npz or .h5).",
+    help="Judge this trace (.info, .npz, .h5) or model's output (.npy, .csv, .txt).",
 )
 @flags(*FLAGS)
 @click.option("--plot", type=FILE, help="Draw the first failing golden, or else the last.")
@@ -124,16 +124,19 @@ def verify(
 @nntr.command()
 @click.argument("golden", type=FILE)
 @flags("ini")
-@click.option("--export", "target", type=FILE, help="Write the tensors to this .npz, .h5 or .h file.")
+@click.option(
+    "--export", "target", type=FILE, help="Write the tensors to this .npz, .h5 or .h file."
+)
 @force_option
 def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) -> None:
     """List every tensor's address, shape, byte offset and range."""
+    from nntr.trace.header import export_header
     from nntr.trace.named import export
     from nntr.ui.listing import listing
 
     trace = load(golden, ini)
     if target:
-        export(trace, target, force)
+        (export_header if target.suffix.lower() == ".h" else export)(trace, target, force)
         click.echo(f"Wrote {target}.")
     else:
         for block in listing(trace):
