@@ -11,10 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 import nntr
+from nntr.trace.layouts import keras_inputs
 from recorder import record
 from recorder.calls import flatten
 from recorder.cases import CASES
 from recorder.cases.base import case_keywords
+from recorder.cli import nntr_record
 from recorder.files.loading import record_keywords
 from recorder.files.saved import Version, open_saved
 from recorder.files.versions import DIALECT, modernize
@@ -80,26 +82,46 @@ def drop_initializers(layers, weights):
         layer["config"] = {k: v for k, v in layer["config"].items() if "initializer" not in k}
 
 
+def in_its_own_keras(path, scratch):
+    if "k321" in path.name:
+        return keras.models.load_model(edited(path, scratch, drop_initializers), compile=False)
+    if "_k3" in path.name:
+        return keras.models.load_model(path, compile=False)
+    return in_tf_keras(path, path.with_suffix(".json") if "sentiment" in path.name else None)
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_model_records_verifies_and_keeps_its_outputs(name, data, tmp_path):
-    folder, flags = data / "keras-models", PUBLISHED[name]
+def test_published_model_records_what_predict_gives(name, data, tmp_path):
+    folder, flags = data / "keras-models", PUBLISHED[name] if "sentiment" in name else []
     done = run("nntr-record", name, "-o", tmp_path / "golden", *flags, cwd=folder)
     assert (done.returncode, done.stderr) == (0, "")
-    nntr.assert_parity(tmp_path / "golden.info")
     comments = (tmp_path / "golden.ini").read_text()
     for line in done.stdout.splitlines()[:-1]:
         assert f"# {line[0].upper()}{line[1:]}\n" in comments
 
+    info = tmp_path / "golden.info"
+    nntr.assert_parity(info)
+    golden = nntr.load(info)
+    [[x]] = keras_inputs(golden)
+    outputs = keras.tree.flatten(in_its_own_keras(folder / name, tmp_path).predict(x, verbose=0))
+    for key, wanted in zip(golden.graph.outputs, outputs, strict=True):
+        error = np.abs(golden[f"0/{key}"].ravel() - wanted.ravel()).max()
+        assert error <= 1e-5 * np.abs(wanted).max()
+    flat = np.concatenate([output.ravel() for output in outputs])
+    np.save(tmp_path / "y.npy", outputs[0] if len(outputs) == 1 else flat)
+    nntr.assert_parity(info, tmp_path / "y.npy")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_model_trains_verifies_and_keeps_its_outputs(name, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data / "keras-models")
+    words = [name, "-o", str(tmp_path / "golden"), "--iterations", "3", *PUBLISHED[name]]
+    nntr_record(words, standalone_mode=False)
+    nntr.assert_parity(tmp_path / "golden.info")
+
     golden = nntr.load(tmp_path / "golden.info")
     [x] = golden.feeds(0)[golden.graph.inputs[0]][None, :, 0]
-    if "k321" in name:
-        model = keras.models.load_model(
-            edited(folder / name, tmp_path, drop_initializers), compile=False
-        )
-    elif "_k3" in name:
-        model = keras.models.load_model(folder / name, compile=False)
-    else:
-        model = in_tf_keras(folder / name, folder / flags[1] if "sentiment" in name else None)
+    model = in_its_own_keras(data / "keras-models" / name, tmp_path)
     names = [
         layer.layer.name if "time_dist" in layer.name else layer.name
         for layer in map(model.get_layer, model.output_names)
@@ -117,7 +139,9 @@ def test_published_model_records_verifies_and_keeps_its_outputs(name, data, tmp_
 )
 def test_published_model_is_refused_in_one_line(name, words, data, tmp_path):
     assert_refused(
-        run("nntr-record", data / "keras-models" / name, "-o", tmp_path / "g"), name, *words
+        run("nntr-record", data / "keras-models" / name, "--train", "-o", tmp_path / "g"),
+        name,
+        *words,
     )
     assert os.listdir(tmp_path) == []
 

@@ -18,7 +18,6 @@ _ARITHMETIC: dict[str, type[merging.ArithmeticSpec]] = {
     "Subtract": merging.SubtractSpec,
     "Multiply": merging.MultiplySpec,
 }
-MERGING_LAYERS = (*_ARITHMETIC, "Concatenate")  # they are called on a list
 
 
 @translates("Concatenate", options="axis")
