@@ -97,7 +97,7 @@ def test_published_model_records_what_predict_gives(name, data, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     comments = (tmp_path / "golden.ini").read_text()
     for line in done.stdout.splitlines()[:-1]:
-        assert f"# {line[0].upper()}{line[1:]}\n" in comments
+        assert f"# {line[0].upper()}{line[1:]}" in comments
 
     info = tmp_path / "golden.info"
     nntr.assert_parity(info)

@@ -6,7 +6,10 @@ import h5py
 import numpy as np
 import pytest
 
+import nntr
 from nntr import InputError
+from nntr.trace.layouts import keras_inputs
+from recorder.cli import nntr_record
 from recorder.files.loading import record_keywords
 from recorder.files.saved import open_saved
 from recorder.framework import keras, tf
@@ -173,6 +176,19 @@ def test_a_rebuilt_model_predicts_as_the_saved_one(build, library, tmp_path):
         model.save_weights(str(tmp_path / "m.weights.h5"))
         (tmp_path / "m.json").write_text(model.to_json())
         assert_same(loaded(tmp_path / "m.weights.h5", tmp_path / "m.json"), expected, inputs)
+
+
+@pytest.mark.parametrize("build", [attention, video])
+def test_a_files_golden_passes_predict_and_fails_an_output_a_little_off(build, tmp_path):
+    model = with_seeded_weights(build(keras))
+    model.save(tmp_path / "model.keras")
+    nntr_record([str(tmp_path / "model.keras"), "-o", str(tmp_path / "g")], standalone_mode=False)
+    [inputs] = keras_inputs(nntr.load(tmp_path / "g.info"))
+    outputs = list(predicted(model, inputs).values())
+    nntr.assert_parity(tmp_path / "g.info", outputs)
+    for n, output in enumerate(outputs):
+        off = [*outputs[:n], output * 1.002, *outputs[n + 1 :]]
+        assert nntr.verify(tmp_path / "g.info", off).status == "mismatch"
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
