@@ -136,7 +136,8 @@ def test_the_models_output_is_taken_only_in_keras_order(causal):
 
 def test_raw_floats_may_be_written_step_by_step(causal, spotter, tmp_path):
     holds, steps = ["gru/output", "head/output"], np.concatenate([*causal.outputs.values()], -1)
-    for values in (steps, steps.swapaxes(0, 1)):
+    at_once = np.hstack([y.swapaxes(0, 1).reshape(8, -1) for y in causal.outputs.values()])
+    for values in (steps, steps.swapaxes(0, 1), at_once):
         result = nntr.assert_parity(causal.golden, raw(tmp_path, values), holds=holds)
         assert "step by step" in result.notes[0]
     steps[1, 3, 6] += 0.01
@@ -216,6 +217,7 @@ def test_too_few_digits_are_inconclusive_and_a_printed_fault_has_its_cause(causa
         (lambda text: "115200\n" + text, "line 1 .* a count or a header"),
         (lambda text: text + "0.5,0.5,0.5\n", "line 5 .* goes past"),
         (lambda text: text.replace("\n", "\nreset\n", 1), "line 2 .* 'reset'"),
+        (lambda text: text[:-4], "line 4 .* cut off"),
         (lambda text: "y: " + text, "line 1 .* mixes numbers"),
         (lambda text: text.replace("\n", ",7.5\n"), "line 1 .* has 4 values"),
     ],
@@ -288,17 +290,19 @@ def test_a_program_gets_its_input_as_keras_has_it(stream, tmp_path):
 
 def test_a_training_golden_takes_images_as_keras_has_them(tmp_path_factory):
     model = chain((4, 5, 2), layers.Conv2D(3, 2, activation="relu", name="conv"))
-    made = case(model, tmp_path_factory, train=True, iterations=1)
+    made = case(model, tmp_path_factory, train=True, iteration=1)
     for given in (model, made.y.ravel(), named(made.outputs) | {"initial/x/input": made.x}):
         nntr.assert_parity(made.golden, given)
 
 
 def test_a_candidate_of_the_other_kind_is_told_how_to_record(spotter, tmp_path_factory):
-    training = case(spotter.model, tmp_path_factory, train=True, iterations=2)
+    training = case(spotter.model, tmp_path_factory, train=True, iteration=2)
     result = nntr.verify(training.golden, training.y)
     assert (result.status, result.causes) == ("mismatch", [])
     assert "without --train" in report(result)
     assert "--train" not in report(nntr.verify(training.golden, training.y[::-1]))
+    with pytest.raises(nntr.InputError, match="ends in logits, name them 0/head/output"):
+        nntr.verify(training.golden, np.log(training.y))
     names = ["0/head/weight.grad", "0/head/dx", "0/loss/loss", "0/head/bias", "initial/loss/label"]
     for given in (training.golden, *({name: np.zeros(3)} for name in names)):
         with pytest.raises(nntr.InputError, match="record with --train"):

@@ -66,6 +66,8 @@ def _output_names(graph: Graph) -> dict[str, str]:
 def read_dumps(
     golden: Trace, name: str, dumps: Dumps, tolerance: Tolerance, is_output: bool = False
 ) -> Submission:
+    if is_output:
+        _require_probabilities(golden.graph, dumps)
     try:
         return _read(golden, name, dumps, tolerance, is_output)
     except Misfit as misfit:
@@ -81,6 +83,17 @@ def read_dumps(
         except Misfit:
             raise misfit from None
         return read._replace(golden=short.golden, short=short.detail)
+
+
+def _require_probabilities(graph: Graph, outputs: Dumps) -> None:
+    """A training golden does not say whether its model or its loss has the final activation."""
+    for key in filter(outputs.__contains__, graph.optional):
+        values, logits = outputs[key][0].read(), graph.node(graph.slots[key].layer).inputs[0]
+        require(
+            not ((values < -0.01) | (values > 1.01)).any(),
+            f"gives values outside 0 to 1 for {key}. If the model ends in logits, name them "
+            f"0/{logits}, or record without --train",
+        )
 
 
 def _read(

@@ -7,7 +7,7 @@ import numpy as np
 
 from nntr.candidates.base import Submission
 from nntr.candidates.dumps import read_dumps
-from nntr.candidates.readings import Dumps, Reader
+from nntr.candidates.readings import PREFERENCE, Dumps, Reader
 from nntr.errors import require
 from nntr.parity.allowance import Tolerance
 from nntr.spec.graph import Slot
@@ -42,9 +42,14 @@ def read_flat(
 ) -> Submission:
     """`values` are a whole number of iterations."""
     ways = dict(_arrangements(golden, values, slots, is_output))
-    how = next(iter(ways))
+    how = ""
     if len(ways) > 1:
-        how = min(ways, key=lambda way: Reader(golden, ways[way], is_output).choose(True).distance)
+        distances = {
+            way: Reader(golden, dumps, is_output, any_order=False).choose(measure=True).distance
+            for way, dumps in ways.items()
+        }
+        distances[""] *= PREFERENCE
+        how = min(distances, key=distances.__getitem__)
     read = read_dumps(golden, name, ways[how], tolerance, is_output)
     notes = [f"Read {how}: {', '.join(slot.key for slot in slots)}."] if how else []
     return read._replace(notes=lambda result: notes + read.notes(result))
@@ -77,14 +82,11 @@ def _arrangements(
             yield "one whole stream after another", joined(whole)
     if len(slots) == 1 or any(slot.kind != "output" for slot in slots):
         return
-    if rows > 1:
-        per_row = [size // rows for size in sizes]
-        yield "row by row", dumps(_split(frames.reshape(calls, rows, -1), per_row))
-        if is_stream:
-            yield (
-                "row by row, then call by call",
-                joined(_split(values.reshape(rows, calls, -1), per_row)),
-            )
+    by_row = {"row by row": frames.reshape(calls, rows, -1)}
+    if is_stream and rows > 1:
+        by_row["one row's stream after another"] = values.reshape(rows, calls, -1).swapaxes(0, 1)
+    for how, grouped in by_row.items() if rows > 1 else ():
+        yield how, dumps(_split(grouped, [size // rows for size in sizes]))
 
     # Tensors with no time axis, such as a classifier's head, come after the last step.
     lengths = {slot.key: _steps(golden, slot) for slot in slots}
@@ -93,9 +95,16 @@ def _arrangements(
     rest = [slot for slot in slots if lengths[slot.key] != steps]
     if steps == 1 or len(timed) == 1:
         return
-    for how, groups in {"step by step": rows, "step by step, all rows at once": 1}.items():
-        totals = [sum(slot.size for slot in timed), *(slot.size for slot in rest)]
-        loop, *after = _split(frames.reshape(calls, groups, -1), [n // groups for n in totals])
+    loops = {f"step by step, {how}" if rows > 1 else "step by step": v for how, v in by_row.items()}
+    if rows > 1:
+        loops["step by step, all rows at once"] = frames[:, None]
+    if rows > 1 and not rest:
+        by_step = frames.reshape(calls, steps, rows, -1).swapaxes(1, 2)
+        loops["step by step, each row in turn"] = by_step.reshape(calls, rows, -1)
+    totals = [sum(slot.size for slot in timed), *(slot.size for slot in rest)]
+    for how, grouped in loops.items():
+        groups = grouped.shape[1]
+        loop, *after = _split(grouped, [total // groups for total in totals])
         parts = _split(
             loop.reshape(calls, groups, steps, -1), [s.size // groups // steps for s in timed]
         )

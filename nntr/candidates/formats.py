@@ -84,7 +84,7 @@ def _read_raw(
     graph, size = golden.graph, path.stat().st_size
     if holds:
         slots = matching_slots(graph, holds)
-        values = InfoTrace(path, graph, slots).values
+        values = InfoTrace(path, graph, slots).floats
         return read_flat(golden, str(path), values, slots, tolerance)
     is_info, needed = path.suffix.lower() == ".info", FLOAT.itemsize * output_size(golden)
     if size == needed and (is_output or not is_info):

@@ -23,6 +23,7 @@ Dumps = dict[str, dict[int, LazyArray]]  # by key, then by iteration
 SAMPLED_ITERATIONS = 16
 PREFERENCE = 0.9  # a later reading must be this much closer than an earlier one
 CLEARLY = 0.1  # and an order that is neither ours nor Keras's, this much
+ALIKE = 1e-3  # a distance that shows what a tensor was computed from
 RANGES = {"softmax": (0, 1), "sigmoid": (0, 1), "tanh": (-1, 1), "relu": (0, inf)}
 
 
@@ -66,6 +67,7 @@ class Reader:
                     if key in self.dumps:
                         reading = self._choose(key, measure)
                         if 0 in self.dumps[key]:
+                            reading = self.chosen[key] = self._as_used(key, reading, weights, known)
                             known[reading.key] = self._values(key, reading, 0)
         for key in self.dumps.keys() - self.chosen.keys():
             self._choose(key, measure)
@@ -164,6 +166,26 @@ class Reader:
             self.distance += least
         self.chosen[key] = best
         return best
+
+    def _as_used(self, key: str, reading: Reading, weights: Frame, known: Frame) -> Reading:
+        """If the next layer took the values in our order, theirs is no mere way of dumping."""
+        plain = next(option for option in self._options[key] if option.key == reading.key)
+        if plain == reading or plain.layout.description or plain.layout.calls > 1:
+            return reading
+        for node in self.graph.nodes:
+            output, others = node.outputs[0], set(node.inputs) - {reading.key}
+            is_next = reading.key in node.inputs and others <= known.keys()
+            if not is_next or 0 not in self.dumps.get(output, ()):
+                continue
+            network, distances = Network(self.graph, nodes=[node]), []
+            given = [self._values(output, r, 0) for r in self._options[output] if r.key == output]
+            for option in (plain, reading):
+                inputs = known | {reading.key: self._values(key, option, 0)}
+                expected = network.propagate(weights, inputs, False)[output]
+                distances.append(min((_unlikeness(got, expected) for got in given), default=1))
+            if distances[0] < ALIKE < CLEARLY * distances[1]:
+                return plain
+        return reading
 
     def _plausible(self, key: str) -> list[Reading]:
         """Wrong values are close to nothing, but their range still tells if they are activated."""

@@ -52,7 +52,7 @@ class InfoTrace(Trace):
             raise InputError(self._misfit(size, iterations, rest))
         limits.within(limits.ITERATIONS, iterations, "iterations")
         super().__init__(str(path), graph, iterations)
-        self.values = np.asarray(np.memmap(path, FLOAT, "r"))
+        self.floats = np.asarray(np.memmap(path, FLOAT, "r"))
 
     def _misfit(self, size: int, iterations: int, rest: int) -> str:
         if iterations < 0:
@@ -71,7 +71,7 @@ class InfoTrace(Trace):
 
     def frame(self, iteration: int) -> Frame:
         block, base = self._locate(iteration)
-        values = self.values[base : base + block.size]
+        values = self.floats[base : base + block.size]
         return {
             slot.key: values[start : start + slot.size].reshape(slot.shape)
             for slot, start in zip(block.slots, block.starts.values())

@@ -87,7 +87,16 @@ def read_printout(path: Path) -> Printout:
             not has_points or _OTHER_SEPARATOR.search(line.text)
         ):
             raise line.error("may have decimal commas; print each value with a decimal point")
+    if lines[end - 1].number == len(texts):
+        _require_last_value_whole(lines[first:end])
     return Printout(lines[first:end], lines[:first] + lines[end:])
+
+
+def _require_last_value_whole(lines: list[Line]) -> None:
+    """A capture that stops in mid-line may stop in mid-number."""
+    *others, last = (len(field.partition(".")[2]) for line in lines for field in line.fields)
+    if len(others) > 8 and len(set(others)) == 1 and last < others[0] and "." in lines[-1].text:
+        raise lines[-1].error("ends in a value with fewer digits than the rest; is it cut off?")
 
 
 def _line(number: int, text: str) -> Line:
