@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [commands] [steps] [recording] [scaling]"""
+"""Usage: python -m benchmarks [commands] [inference] [steps] [recording] [scaling]"""
 
 import sys
 from importlib import import_module
@@ -15,7 +15,7 @@ def main(groups: list[str]) -> None:
     missed = 0
     print(HEADER)
     with quietly(), TemporaryDirectory() as folder:
-        for group in groups or ("commands", "steps", "recording", "scaling"):
+        for group in groups or ("commands", "inference", "steps", "recording", "scaling"):
             for row in import_module(f"benchmarks.{group}").rows(Path(folder)):
                 missed += row.missed
                 print(row, flush=True)

@@ -59,4 +59,6 @@ def _steps_needed(flat: FlatModel) -> int:
         if size := getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None):
             reach = (size[0] - 1) * getattr(layer, "dilation_rate", (1,))[0] + 1
             steps = (steps - 1) * layer.strides[0] + reach
+        elif type(layer).__name__ == "Cropping1D":
+            steps += sum(layer.cropping)
     return steps
