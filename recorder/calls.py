@@ -32,7 +32,11 @@ class Source(NamedTuple):
     name: str
     shape: tuple[int | None, ...]
     tensor: int
-    whole_numbers: bool
+    dtype: str
+
+    @property
+    def whole_numbers(self) -> bool:
+        return "int" in self.dtype or self.dtype == "bool"
 
 
 class FlatModel:
@@ -41,16 +45,12 @@ class FlatModel:
     def __init__(self, inputs: list[Any]) -> None:
         self._numbers = count()
         self.sources = [
-            Source(
-                operation_of(x).name,
-                tuple(x.shape),
-                next(self._numbers),
-                "int" in x.dtype,
-            )
+            Source(operation_of(x).name, tuple(x.shape), next(self._numbers), x.dtype)
             for x in inputs
         ]
         self.calls: list[Call] = []
         self.outputs: list[int] = []
+        self.masks: set[int] = set()  # the tensors that some call is given as a mask
         self.input_names = [source.name for source in self.sources]
         self.output_names: list[str] = []
         self.run: Callable[[list[Any]], object]  # calls the model itself on real tensors
@@ -72,6 +72,8 @@ class FlatModel:
         for node in _nodes(outputs, set(numbers)):
             arguments, others, problems = _split_arguments(node)
             given = [numbers[id(x)] for x in arguments]
+            masks = keras.tree.flatten([v for name, v in others.items() if name.endswith("mask")])
+            self.masks.update(numbers[id(mask)] for mask in masks if id(mask) in numbers)
             if "mask" in others:
                 try:
                     require(not isinstance(node.operation, keras.Model), _NESTED_MASK)

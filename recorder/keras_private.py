@@ -5,7 +5,7 @@ A new Keras may drop any of them. tests/test_keras_private.py then says which.
 
 from typing import Any, NamedTuple
 
-from recorder.framework import Tensor
+from recorder.framework import Tensor, keras
 
 
 class KerasNode(NamedTuple):
@@ -33,6 +33,12 @@ def node_of(tensor: Tensor) -> KerasNode:
 def mask_of(tensor: Tensor) -> Tensor | None:
     """The mask that Keras passes along with a tensor."""
     return getattr(tensor, "_keras_mask", None)
+
+
+def layers_within(operation: Any) -> list[Any]:
+    """A layer, and then depth first every layer that it holds. An operation has none."""
+    is_layer = isinstance(operation, keras.layers.Layer)
+    return list(operation._flatten_layers()) if is_layer else []
 
 
 def stock_operation_name(operation: Any) -> str:

@@ -13,7 +13,7 @@ from nntr.errors import InputError, require
 from nntr.trace.base import Array
 from recorder.calls import Call, FlatModel
 from recorder.framework import Tensor, keras, tf
-from recorder.keras_private import mask_of
+from recorder.keras_private import layers_within, mask_of
 
 NUDGE = 4 * 2.0**-23  # of each weight, and of each watched layer's input
 
@@ -23,6 +23,7 @@ class Seen(NamedTuple):
 
     values: dict[int, Array]
     masked: set[int]
+    remembering: set[int]  # the ids of the layers that keep a state from call to call
 
 
 class _LayerCall(NamedTuple):
@@ -47,9 +48,10 @@ def observe(flat: FlatModel, calls: list[list[Array]], seed: int | None = None) 
 
 def _one_call(flat: FlatModel, layers: list[Any], inputs: list[Array], random: Any) -> Seen:
     fed = [
-        tf.cast(x, "int32") if source.whole_numbers else tf.constant(x)
+        tf.cast(x, source.dtype) if source.whole_numbers else tf.constant(x)
         for source, x in zip(flat.sources, inputs)
     ]
+    before = [_values_of_weights(layer) for layer in layers]
     with _watching(layers, random) as log:
         try:
             flat.run(fed)
@@ -58,7 +60,10 @@ def _one_call(flat: FlatModel, layers: list[Any], inputs: list[Array], random: A
             raise InputError(
                 f"running it in Keras raised {type(error).__name__}: {said}"
             ) from error
-    seen = Seen({source.tensor: x for source, x in zip(flat.sources, inputs)}, set())
+    seen = Seen({source.tensor: x for source, x in zip(flat.sources, inputs)}, set(), set())
+    for layer, weights in zip(layers, before):
+        if stateful_loops(layer) or weights != _values_of_weights(layer):
+            seen.remembering.add(id(layer))
     for call in flat.calls:
         made = _made_by(call, log[id(call.operation)], seen)
         require(
@@ -69,6 +74,16 @@ def _one_call(flat: FlatModel, layers: list[Any], inputs: list[Array], random: A
             if mask_of(tensor) is not None:
                 seen.masked.add(number)
     return seen
+
+
+def _values_of_weights(layer: Any) -> list[bytes]:
+    """Of those in which a layer of the user's may keep a state."""
+    return [weight.numpy().tobytes() for weight in getattr(layer, "non_trainable_weights", ())]
+
+
+def stateful_loops(layer: Any) -> list[Any]:
+    loops = [inner for inner in layers_within(layer) if isinstance(inner, keras.layers.RNN)]
+    return [loop for loop in loops if loop.stateful]
 
 
 def _made_by(call: Call, logged: list[_LayerCall], seen: Seen) -> list[Tensor]:
@@ -128,15 +143,7 @@ def _nudged(x: Any, random: Any) -> Any:
 @contextmanager
 def _restoring(layers: list[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
     """Yields the layers' weights, and the state of the stateful ones."""
-    loops = [
-        loop
-        for layer in layers
-        for loop in (
-            layer,
-            *(getattr(layer, f"{way}_layer", None) for way in ("forward", "backward")),
-        )
-        if isinstance(loop, keras.layers.RNN) and loop.stateful
-    ]
+    loops = [loop for layer in layers for loop in stateful_loops(layer)]
     states = [state for loop in loops for state in keras.tree.flatten(loop.states or [])]
     weights = {id(w): w for layer in layers for w in getattr(layer, "weights", ())}
     before = [(variable, variable.numpy()) for variable in (*weights.values(), *states)]

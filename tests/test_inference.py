@@ -264,3 +264,83 @@ def test_the_command_infers_by_default_and_tells_a_large_goldens_size(tmp_path):
     done = run("nntr-record", "net.py:net", "-o", "g", "--batch", "300", cwd=tmp_path)
     assert done.stdout.startswith("size: The golden will take 66 MB."), done.stderr
     assert "loss/label" not in " ".join(arrays(tmp_path / "g.info"))
+
+
+class LastInput(layers.Layer):
+    def build(self, shape):
+        self.last = self.add_weight(shape=shape, initializer="zeros", trainable=False)
+
+    def call(self, x):
+        y = x + self.last
+        self.last.assign(x)
+        return y
+
+
+@pytest.mark.parametrize(
+    "remembering",
+    [lambda: layers.RNN([layers.LSTMCell(3), layers.LSTMCell(3)], stateful=True), LastInput],
+)
+def test_an_opaque_layer_with_a_state_makes_a_stream(remembering, tmp_path):
+    model = chain((1, 3), remembering(), layers.Dense(2), batch=1)
+    made, golden = inferred(model, tmp_path)
+    assert golden.iterations >= 4
+    start = model.get_weights()
+
+    def forgetful(x):
+        model.set_weights(start)
+        for state in keras.tree.flatten(getattr(model.layers[0], "states", [])):
+            state.assign(0 * state)
+        return model(x)
+
+    nntr.assert_parity(made.info, model)
+    assert nntr.verify(made.info, forgetful).status == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32"])
+def test_a_seeded_mask_has_zeros_and_ones(dtype, tmp_path):
+    x, allowed = keras.Input((6, 4), name="x"), keras.Input((6, 6), dtype=dtype, name="allowed")
+    y = layers.MultiHeadAttention(2, 3)(x, x, attention_mask=allowed)
+    model = trained(keras.Model([x, allowed], y))
+    made, golden = inferred(model, tmp_path)
+    assert set(np.unique(golden["initial/allowed/input"])) == {0, 1}
+    nntr.assert_parity(made.info, lambda x, allowed: model([x, allowed]))
+    assert nntr.verify(made.info, lambda x, mask: model([x, 0 * mask + 1])).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype", "least", "most"),
+    [
+        (lambda: layers.Rescaling(1 / 255), "uint8", 0, 255),
+        (lambda: layers.Rescaling(1 / 255), "float32", -510, 510),
+        (lambda: layers.Normalization(mean=1000, variance=100), "float32", 980, 1020),
+        (lambda: layers.TimeDistributed(layers.Embedding(30, 2)), "float32", 0, 29),
+    ],
+)
+def test_seeded_inputs_have_the_range_that_the_model_expects(first, dtype, least, most, tmp_path):
+    model = chain((9, 8), first(), layers.Flatten(), layers.Dense(2), dtype=dtype)
+    made, golden = inferred(model, tmp_path)
+    x = golden["initial/x/input"]
+    assert [x.min(), x.max()] == pytest.approx([least, most], abs=(most - least) / 10)
+    nntr.assert_parity(made.info, model)
+
+
+@pytest.mark.parametrize(("size", "weak"), [(1, True), (100, False)])
+def test_a_ceiling_that_nothing_reaches_is_a_weakness(size, weak, tmp_path):
+    x = np.linspace(-size, size, 12).reshape(3, 4)
+    made, _ = inferred(chain((4,), layers.Dense(3, "relu6")), tmp_path, x=x)
+    assert any("plain relu" in reason for reason in made.weaknesses) == weak
+
+
+def test_the_keys_of_a_dict_of_outputs_name_them(tmp_path):
+    model = functional((4,), lambda x: {"speed": layers.Dense(2)(x), "angle": layers.Dense(2)(x)})
+    made, _ = inferred(model, tmp_path)
+    nntr.assert_parity(made.info, model)
+    assert any("angle, speed" in change for change in made.changes)
+
+
+def test_a_layer_whose_fault_would_not_show_is_not_accused(tmp_path):
+    model = chain((4,), layers.Dense(8, "relu"), layers.Dense(3, "softmax", name="head"))
+    model.layers[1].kernel.assign(model.layers[1].kernel * 1e-3)
+    made, _ = inferred(model, tmp_path)
+    result = nntr.verify(made.info, lambda x: model(x) * 1.002)
+    assert [cause.layers for cause in result.findings[0].causes] == [["head_activation"]]

@@ -28,6 +28,12 @@ def test_a_tensor_carries_its_mask():
     assert keras_private.mask_of(x) is None
 
 
+def test_a_layer_lists_those_within_it():
+    inner = keras.layers.Embedding(3, 2)
+    outer = keras.layers.TimeDistributed(keras.Sequential([inner]))
+    assert keras_private.layers_within(outer) == [outer, outer.layer, inner]
+
+
 OPERATIONS = {
     "NotEqual": lambda x: keras.ops.not_equal(x, 0),
     "Any": lambda x: keras.ops.any(x, axis=-1),

@@ -52,8 +52,9 @@ def _output_keys(graph: Graph, names: Sequence[str]) -> list[str]:
 
 
 def _output_names(graph: Graph) -> dict[str, str]:
-    """Each output goes by its Keras layer's name, and by the one that numpy.savez gives it."""
+    """Each output goes by its key in `predict`'s dict, its Keras layer, and numpy.savez's name."""
     names = {f"arr_{place}": key for place, key in enumerate(graph.outputs)}
+    names |= zip(map(str.lower, graph.model.settings.output_names), graph.outputs)
     for key in graph.outputs:
         node = graph.node(graph.slots[key].layer)
         name = (graph.slots[node.inputs[0]].layer if node in graph.losses else node.name).lower()

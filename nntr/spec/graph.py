@@ -96,7 +96,7 @@ class Graph:
         self.outputs = self._outputs()  # what `predict` returns
         # Does one call of an inference trace start from the state that the one before left?
         self.carries_state = not self.training and any(
-            node.spec.loops_over_time and node.spec.running() for node in self.nodes
+            getattr(node.spec, "stateful", False) for node in self.nodes
         )
         # The model's outputs that are a sigmoid or a softmax, with that function's name.
         ends = {*self.outputs, *(loss.inputs[0] for loss in self.losses)}

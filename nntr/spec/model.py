@@ -62,11 +62,14 @@ class Settings(Section, frozen=True, kw_only=True):
     separate_labels: bool = False
     trace: Literal["training", "inference"] = "training"
     output_layers: tuple[str, ...] = ()  # of an inference trace, in Keras's order
+    output_names: tuple[str, ...] = ()  # their keys, if `predict` returns a dict
 
     def __post_init__(self) -> None:
         inference = self.trace == "inference"
         require(inference == bool(self.output_layers), "trace = inference goes with output_layers")
         require(not inference or self.loss == "none", "an inference trace has no loss")
+        named = len(self.output_names) in (0, len(self.output_layers))
+        require(named, "output_names needs one name for each of output_layers")
 
 
 class Model(Struct, frozen=True):

@@ -12,6 +12,7 @@ class OpaqueSpec(LayerSpec, frozen=True, kw_only=True):
     keras_class: str
     output_sizes: tuple[str, ...]  # each output's shape in Keras, without the batch: 5x4x3
     rounding: tuple[Amount, ...]  # how far each output moved when the recorder nudged the model
+    stateful: bool = False  # a call depends on the calls before it
 
     def __post_init__(self) -> None:
         require(len(self.rounding) == len(self.output_sizes), "rounding needs one value per output")

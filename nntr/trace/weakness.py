@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
+from nntr.spec.basic import ActivationSpec
 from nntr.spec.graph import Graph, MaskSource, Node
 from nntr.spec.recurrent import SequenceSpec
 from nntr.trace.base import Array, Frame, Trace
@@ -40,6 +41,7 @@ def weaknesses(golden: Trace, first: int, last: int, probes: Frame | None = None
     found = [*_zero_biases(graph, [weights, golden.weights_before(last)])]
     found += saturation(graph, tensors)
     found += _unused_masks(graph, tensors)
+    found += _unused_ceilings(golden, range(first, last + 1))
     if any(key in graph.trained for key in golden.held(first)):
         found += _unused_clipping(golden, range(first, last + 1))
     for node in graph.nodes:
@@ -132,6 +134,24 @@ def _unused_masks(graph: Graph, tensors: Frame) -> Iterator[Weakness]:
             "faults in masking",
             "No step of the input is padding, so a port without masks passes. Give a batch with "
             "padded rows (--data).",
+        )
+
+
+def _unused_ceilings(golden: Trace, iterations: range) -> Iterator[Weakness]:
+    def is_reached(node: Node, ceiling: float) -> bool:
+        outputs = (golden.frame(iteration).get(node.outputs[0]) for iteration in iterations)
+        return any(y is None or y.max() >= np.float32(ceiling) for y in outputs)
+
+    ceilings = {
+        node: 6 if node.spec.activation == "relu6" else node.spec.max_value
+        for node in golden.graph.nodes
+        if isinstance(node.spec, ActivationSpec)
+    }
+    if layers := [node.name for node, top in ceilings.items() if top and not is_reached(node, top)]:
+        yield Weakness(
+            "a missing ceiling on a relu",
+            f"No value reaches the ceiling of {', '.join(layers)}, so a plain relu passes. Give "
+            "larger inputs (--data).",
         )
 
 

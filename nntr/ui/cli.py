@@ -138,6 +138,8 @@ def inspect(golden: Path, ini: Path | None, target: Path | None, force: bool) ->
     if target:
         (export_header if target.suffix.lower() == ".h" else export)(trace, target, force)
         click.echo(f"Wrote {target}.")
+        if opaque := [node.name for node in trace.graph.nodes if node.spec.type == "opaque"]:
+            click.echo(f"Take any weights of {', '.join(opaque)} from Keras: they are opaque.")
     else:
         for block in listing(trace):
             click.echo(block)

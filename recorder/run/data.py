@@ -63,7 +63,7 @@ def draw_input(random: Random, plan: Plan, name: str, shape: Shape, whole: bool)
             isinstance(step.spec, Pooling2DSpec) and step.spec.mask_from
             for step in plan.steps.values()
         )
-        _pad(x, padding, whole_row=not averages)  # Keras's masked average of no step is NaN
+        pad(x, padding, whole_row=not averages)  # Keras's masked average of no step is NaN
     return x.astype(np.float32)
 
 
@@ -81,7 +81,7 @@ def vocabulary(layers: list[LayerSpec]) -> int:
     return min((layer.in_dim for layer in layers if isinstance(layer, EmbeddingSpec)), default=0)
 
 
-def _pad(x: Array, value: float, whole_row: bool) -> None:
+def pad(x: Array, value: float, whole_row: bool) -> None:
     """Rows take turns: inner, leading and trailing padding, none, and nothing but padding."""
     steps = x.shape[1]
     span = max(1, steps // 3)

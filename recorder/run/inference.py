@@ -77,7 +77,7 @@ class InferenceCapture(Capture):
     def _observed(self, calls: list[dict[str, Array]], seed: int | None = None) -> list[Seen]:
         """Keras's own run is needed only for opaque layers."""
         if not self.opaque_tensors:
-            return [Seen({}, set())] * len(calls)
+            return [Seen({}, set(), set())] * len(calls)
         return observe(self.setup.flat, [list(inputs.values()) for inputs in calls], seed)
 
     def _recorded(self, seen: Seen) -> dict[str, Array]:

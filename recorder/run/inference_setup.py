@@ -1,5 +1,6 @@
 """What an inference golden holds: its sizes, its calls, and its seeded data."""
 
+import re
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -14,8 +15,10 @@ from nntr.spec.graph import Graph
 from nntr.spec.model import Model, Settings, SGDSpec
 from nntr.spec.recurrent import SequenceSpec
 from nntr.trace.base import Array, iteration_slots
-from recorder.calls import FlatModel
+from recorder.calls import FlatModel, Source
+from recorder.observer import stateful_loops
 from recorder.run import data
+from recorder.run.inference_data import at_raw_scale, draw_whole
 from recorder.run.options import RecordOptions
 from recorder.run.preparation import Setup
 from recorder.translate.model import sections
@@ -62,21 +65,33 @@ class InferenceSetup(Setup):
             trace="inference",
             input_layers=tuple(names) if len(names) > 1 else (),
             output_layers=tuple(y.reference for y in ends),
+            output_names=self._output_keys(),
         )
         return Model(settings, SGDSpec(), sections(self.plan, {}, learning=False))
 
-    def _seeded_input(self, name: str, shape: Shape, whole: bool) -> Array:
+    def _output_keys(self) -> tuple[str, ...]:
+        """Those of a dict of outputs, which Keras sorts. The INI takes only plain names."""
+        keys = self.flat.output_names
+        if set(keys) <= {call.operation.name for call in self.flat.calls} or len(keys) < 2:
+            return ()
+        self.plan.note(f"In a list or a flat file, the outputs go in the order {', '.join(keys)}.")
+        return tuple(keys) if all(re.fullmatch(r"[\w./-]+", key) for key in keys) else ()
+
+    def _seeded_input(self, name: str, shape: Shape, source: Source) -> Array:
         options, stateful = self.options, self.graph.carries_state
         require(stateful or options.calls in (None, 1), "several calls need a stateful model")
         if stateful:
             wanted = min(max(_shortfall(self.graph), FEWEST_CALLS), MOST_CALLS)
             self.calls = options.calls or max(2, min(wanted, SEEDED_BYTES // _bytes(self.graph)))
             limits.within(limits.ITERATIONS, self.calls, "calls")
-        x = super()._seeded_input(name, (shape[0], shape[1] * self.calls, *shape[2:]), whole)
-        if whole or self._vocabulary(name):
+        shape, tokens = (shape[0], shape[1] * self.calls, *shape[2:]), self._vocabulary(name)
+        if not tokens and (x := draw_whole(self.random, self.flat, source, shape)) is not None:
+            return x
+        x = super()._seeded_input(name, shape, source)
+        if source.whole_numbers or tokens:
             return x
         scales = np.resize(ROW_SCALES, len(x)).reshape(-1, *[1] * (x.ndim - 1))
-        return data.scaled(self.plan, name, x, scales)
+        return at_raw_scale(self.flat, source, data.scaled(self.plan, name, x, scales))
 
 
 def revealing_setup(
@@ -103,7 +118,7 @@ def revealing_setup(
 
 
 def _is_stateful(flat: FlatModel) -> bool:
-    return any(getattr(call.layer, "stateful", False) for call in flat.calls)
+    return any(stateful_loops(call.layer) for call in flat.calls)
 
 
 def _shortfall(graph: Graph) -> int:

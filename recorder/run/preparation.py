@@ -14,7 +14,7 @@ from nntr.spec.ini_reader import parse_ini
 from nntr.spec.ini_writer import format_ini
 from nntr.spec.model import Model
 from nntr.trace.base import Array
-from recorder.calls import FlatModel
+from recorder.calls import FlatModel, Source
 from recorder.run import data
 from recorder.run.batches import read_batch
 from recorder.run.options import RecordOptions
@@ -57,12 +57,8 @@ class Setup:
         self.graph = Graph(self.model)
         self._set_weights()
         self.x = self._inputs(dict(zip(names, shapes)), xs)
-        # The seeded inputs that are neither tokens nor counts.
-        self.scalable = [
-            name
-            for name, source in zip(names, flat.sources)
-            if xs is None and not (source.whole_numbers or self._vocabulary(name))
-        ]
+        # The seeded inputs that are no tokens, counts or masks.
+        self.scalable = [name for name, x in self.x.items() if xs is None and (x % 1).any()]
 
     def _describe(self, outputs: list[Value], names: list[str], batch: int) -> Model:
         """The model for the INI. `names` are those of its inputs."""
@@ -71,8 +67,8 @@ class Setup:
     def _shapes_of(self, xs: list[Any]) -> list[Shape]:
         return [np.shape(x) for x in xs]
 
-    def _seeded_input(self, name: str, shape: Shape, whole: bool) -> Array:
-        return data.draw_input(self.random, self.plan, name, shape, whole)
+    def _seeded_input(self, name: str, shape: Shape, source: Source) -> Array:
+        return data.draw_input(self.random, self.plan, name, shape, source.whole_numbers)
 
     def scaled_inputs(self, scale: float) -> dict[str, Array]:
         scaled = {name: data.scaled(self.plan, name, self.x[name], scale) for name in self.scalable}
@@ -125,7 +121,7 @@ class Setup:
             whole = self.flat.sources[n].whole_numbers
             with located(f"the input {name}"):
                 if xs is None:
-                    feeds[name] = self._seeded_input(name, shape, whole)
+                    feeds[name] = self._seeded_input(name, shape, self.flat.sources[n])
                 else:
                     feeds[name] = data.given_input(xs[n], self._vocabulary(name))
                     require(not (whole and (feeds[name] % 1).any()), "must hold whole numbers")

@@ -76,7 +76,8 @@ def translate_layers(c: Context, shapes: list[Shape]) -> list[Value]:
 
     @cache
     def any_run() -> Seen:
-        return observe(c.flat, [[np.zeros(shape, np.float32) for shape in shapes]])[0]
+        # As an index, a half is 0. As a value, it leaves a trace in any state.
+        return observe(c.flat, [[np.full(shape, 0.5, np.float32) for shape in shapes]])[0]
 
     for call in c.flat.calls:
         c.call, inputs = call, [values[tensor] for tensor in call.inputs]

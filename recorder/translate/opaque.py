@@ -24,6 +24,7 @@ def opaque(c: Context, layer: KerasLayer, inputs: list[Value], seen: Seen) -> li
         name=layer.name,
         keras_class="".join(filter(str.isalnum, type(layer).__name__)) or "layer",
         output_sizes=tuple("x".join(map(str, shape[1:] or (1,))) for shape in shapes),
+        stateful=id(c.call.operation) in seen.remembering,
         rounding=(0.0,) * len(shapes),  # measured once the inputs are chosen
     )
     outputs = [(shape, axes_as_they_are(len(shape))) for shape in shapes]

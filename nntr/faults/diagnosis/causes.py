@@ -161,7 +161,17 @@ class _Diagnosis:
                 for fault in match.faults
             }
             for layer in layers:
-                self.findings[layer].causes += causes.values()
+                self.findings[layer].causes += _without_bystanders(list(causes.values()))
+
+
+def _without_bystanders(causes: list[Cause]) -> list[Cause]:
+    """If a fault in some layers reproduces the candidate, the same in more of them is no cause."""
+
+    def is_narrower(one: Cause, other: Cause) -> bool:
+        alike = (one.id, one.detail) == (other.id, other.detail) and not one.together_with
+        return alike and set(one.layers) < set(other.layers)
+
+    return [cause for cause in causes if not any(is_narrower(one, cause) for one in causes)]
 
 
 def _before_no_opaque_layer(graph: Graph, nodes: tuple[Node, ...]) -> list[Node]:
@@ -199,7 +209,8 @@ def _evidence(trial: Trial, search: Search) -> str:
     text = f"None of {search.tried} replayed faults reproduces it."
     error = trial.error
     wrong = np.abs(error) > 1
-    if error.size > 8 and wrong.sum() == 1:
+    standing_out = np.abs(error) > np.abs(error).max() / 10
+    if error.size > 8 and wrong.sum() == standing_out.sum() == 1:
         return f"{text} One value is wrong: look for a stray write or an index off by one."
     if error.size > 8 and wrong.mean() > 0.5 and length(error) > 0:
         return f"{text} The error is spread over {wrong.mean():.0%} of the values."
