@@ -81,8 +81,8 @@ def test_rmsprop_keeps_a_velocity_and_a_momentum_for_each_variable():
     np.testing.assert_allclose(momentum.numpy(), [0.1 * 4 / 2], rtol=1e-6)
 
 
-def foreign_private_names(path):
-    """The private attributes that a module reads but does not define."""
+def private_names(path):
+    """The private attributes that a module reads, and those that it defines."""
     read, defined = set(), {"_replace"}  # a named tuple's, which is public
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         match node:
@@ -92,9 +92,11 @@ def foreign_private_names(path):
                 read.add(name)
             case ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]):
                 read.add(name)
-    return {name for name in read - defined if re.match("_[a-z]", name)}
+    return {name for name in read if re.match("_[a-z]", name)}, defined
 
 
 def test_no_other_module_reads_a_private_name():
-    users = [path for path in (ROOT / "recorder").rglob("*.py") if foreign_private_names(path)]
+    modules = {path: private_names(path) for path in (ROOT / "recorder").rglob("*.py")}
+    ours = set().union(*(defined for _, defined in modules.values()))
+    users = [path for path, (read, _) in modules.items() if read - ours]
     assert users == [ROOT / "recorder/keras_private.py"]
