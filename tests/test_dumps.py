@@ -309,6 +309,14 @@ def test_a_candidate_of_the_other_kind_is_told_how_to_record(spotter, tmp_path_f
             nntr.verify(spotter.golden, given)
 
 
+def test_a_stateful_port_that_does_not_train_is_told_so(stream, tmp_path):
+    x, gru = stream.x[:, :2], stream.model.layers[0]
+    gru.reset_state()
+    made = record(stream.model, tmp_path / "g", x=x, iteration=3)
+    result = nntr.verify(made.info, {f"{n}/head/output": stream.model(x) for n in range(3)})
+    assert not result.causes and "no training between calls" in report(result)
+
+
 @pytest.mark.parametrize(
     "name, verdicts",
     [

@@ -15,7 +15,7 @@ from nntr.parity.allowance import Tolerance
 from nntr.trace.base import Trace
 from nntr.trace.containers import DAMAGED
 from nntr.trace.files import GOLDEN_SUFFIXES, open_trace, starts_as_archive
-from nntr.trace.info import whole_size
+from nntr.trace.info import has_info_size
 
 NAME = "the candidate"
 
@@ -50,7 +50,7 @@ def read_file(
     with located(path, *DAMAGED):
         size, suffix = path.stat().st_size, path.suffix.lower()
         require(size, "the file is empty")
-        is_whole = size == whole_size(golden.graph, golden.iterations) and suffix in ("", ".info")
+        is_whole = (suffix == ".info" or not (suffix or is_output)) and has_info_size(golden, path)
         is_plain = suffix in GOLDEN_SUFFIXES[1:] or (is_whole and not holds)
         if not is_plain or starts_as_archive(path):
             from nntr.candidates.formats import read_by_format

@@ -16,7 +16,7 @@ from nntr.parity.allowance import Tolerance
 from nntr.trace.base import TRAINING_HINT, Trace
 from nntr.trace.containers import NPY_MAGIC, named_arrays
 from nntr.trace.files import ARCHIVE_SUFFIXES, starts_as_archive
-from nntr.trace.info import FLOAT, InfoTrace, matching_slots, whole_size
+from nntr.trace.info import FLOAT, InfoTrace, has_info_size, matching_slots, whole_size
 
 # What each is, the suffixes that it goes by, and how it starts.
 FOREIGN = [
@@ -63,19 +63,12 @@ def read_by_format(
         require(not holds, "holds the model's output; --holds is for raw float32 files")
         return read_npy(golden, path, tolerance)
     if b"\0" in start:
-        is_raw = suffix not in TEXT_SUFFIXES or holds or _is_whole_trace(golden, path)
+        is_raw = suffix not in TEXT_SUFFIXES or holds or has_info_size(golden, path)
         require(is_raw, "is not UTF-8 text; save it as that or, if it is raw floats, as .bin")
     elif suffix in TEXT_SUFFIXES or (suffix != ".info" and _TEXT.fullmatch(start)):
         require(not holds, "is text, which holds the model's output; --holds is for raw floats")
         return read_printed(golden, path, tolerance)
     return _read_raw(golden, path, holds, tolerance, is_output)
-
-
-def _is_whole_trace(golden: Trace, path: Path) -> bool:
-    graph = golden.graph
-    head = whole_size(graph, 0)
-    iterations, rest = divmod(path.stat().st_size - head, whole_size(graph, 1) - head)
-    return not rest and 0 < iterations <= golden.iterations
 
 
 def _read_raw(
@@ -89,7 +82,7 @@ def _read_raw(
     is_info, needed = path.suffix.lower() == ".info", FLOAT.itemsize * output_size(golden)
     if size == needed and (is_output or not is_info):
         return read_flat_outputs(golden, str(path), np.fromfile(path, FLOAT), tolerance)
-    if _is_whole_trace(golden, path) or (graph.training and not is_output):
+    if has_info_size(golden, path) or (graph.training and not is_output):
         return None
     whole = whole_size(graph, golden.iterations)
     require(

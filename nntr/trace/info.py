@@ -94,6 +94,13 @@ def whole_size(graph: Graph, iterations: int) -> int:
     return FLOAT.itemsize * (head.size + iterations * body.size)
 
 
+def has_info_size(golden: Trace, path: Path) -> bool:
+    """Could the file be a .info with all of the golden's iterations, or its first ones?"""
+    head = whole_size(golden.graph, 0)
+    iterations, rest = divmod(path.stat().st_size - head, whole_size(golden.graph, 1) - head)
+    return not rest and 0 < iterations <= golden.iterations
+
+
 def matching_slots(graph: Graph, patterns: Sequence[str]) -> list[Slot]:
     """The slots of each pattern in turn."""
     slots = candidate_slots(graph)
