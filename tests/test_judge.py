@@ -175,6 +175,8 @@ def test_a_classifier_may_give_its_probabilities(name):
     nntr.assert_parity(golden, {"0/loss/probabilities": p})
     assert nntr.verify(golden, {"0/loss/probabilities": p * 1.001}).status == "mismatch"
     nntr.assert_parity(golden, {"0/head/output": p})
+    whole = honest(golden, lambda address: address.startswith("0/"))
+    nntr.assert_parity(golden, whole | {"0/head/output": p})
     twice = {"0/head/output": p, "0/loss/probabilities": activated(p)}
     assert nntr.verify(golden, twice).causes == ["probabilities-for-logits"]
 

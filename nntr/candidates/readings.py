@@ -169,6 +169,8 @@ class Reader:
 
     def _as_used(self, key: str, reading: Reading, weights: Frame, known: Frame) -> Reading:
         """If the next layer took the values in our order, theirs is no mere way of dumping."""
+        if reading.key in self.graph.optional and reading.key != key:
+            reading = self._as_the_loss_used(key, reading, known)
         plain = next(option for option in self._options[key] if option.key == reading.key)
         if plain == reading or plain.layout.description or plain.layout.calls > 1:
             return reading
@@ -186,6 +188,17 @@ class Reader:
             if distances[0] < ALIKE < CLEARLY * distances[1]:
                 return plain
         return reading
+
+    def _as_the_loss_used(self, key: str, reading: Reading, known: Frame) -> Reading:
+        """Probabilities that the port's loss took for logits were activated once too often."""
+        node = self.graph.node(self.graph.slots[reading.key].layer)
+        loss, as_logits = node.outputs[0], reading._replace(key=key)
+        if 0 not in self.dumps.get(loss, ()) or as_logits not in self._options[key]:
+            return reading
+        got, inputs = self.dumps[loss][0].read(), known | {key: self._values(key, as_logits, 0)}
+        twice = Network(self.graph, nodes=[node]).propagate({}, inputs, False)[loss]
+        once = _unlikeness(got, self._replayed[loss])
+        return as_logits if _unlikeness(got, twice) < min(ALIKE, CLEARLY * once) else reading
 
     def _plausible(self, key: str) -> list[Reading]:
         """Wrong values are close to nothing, but their range still tells if they are activated."""
