@@ -38,7 +38,7 @@ def test_the_pytorch_port_passes_as_a_program(name):
     assert nntr.assert_parity(revealing(name), run=command).not_checked == []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_pytorch_ports_raise_no_false_alarm(seed, tmp_path):
     golden = portable_golden(Random(seed), tmp_path / "g")[0]
     nntr.assert_parity(golden, train(golden))

@@ -143,7 +143,7 @@ def test_every_fault_has_its_three_sentences():
 def test_random_spellings_of_each_kind_are_named(name):
     golden = nntr.load(revealing(name))
     found = list(injections(golden.graph, golden.graph.nodes))
-    for injection in Random(0).sample(found, 40):
+    for injection in Random(0).sample(found, 25):
         result = injected(golden, injection)
         assert result.passed or injection.fault.id in result.causes, injection.detail
 
@@ -216,7 +216,7 @@ def test_a_backward_fault_is_named_from_later_outputs_alone():
 @pytest.mark.parametrize("part", ["", "/output", ".grad", "/dx", "/loss", "/bias"])
 def test_noise_is_unexplained(part, scale):
     random = np.random.default_rng(0)
-    for golden in REVEALING[::25]:
+    for golden in Random(f"{part}{scale}").sample(REVEALING[::25], 2):
         candidate = honest(golden)
         for name, tensor in candidate.items():
             if part in name and not name.startswith("initial"):

@@ -471,5 +471,7 @@ def test_a_function_is_recorded_with_a_progress_bar_in_a_terminal(tmp_path):
     assert done.returncode == 0
     assert b"Recording" in os.read(reader, 1 << 16)
     nntr.assert_parity(tmp_path / "g.info")
-    assert_refused(run("nntr-record", "net.py:odd", "-o", "g", cwd=tmp_path), "=exponential")
+    assert_refused(
+        run("nntr-record", "net.py:odd", "--train", "-o", "g", cwd=tmp_path), "=exponential"
+    )
     nntr.assert_parity(tmp_path / "g.info")

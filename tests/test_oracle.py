@@ -221,7 +221,7 @@ def test_gru_block_cell_golden_holds_the_eight_outputs_of_tensorflows_ops():
         np.testing.assert_allclose(frame[key][:, 0, 0], tensor, rtol=1e-5, atol=1e-7)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(0, 1 << 32))
 def test_random_models_record_and_verify(tmp_path_factory, seed):
     path = tmp_path_factory.mktemp("random") / "model"

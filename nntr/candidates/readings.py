@@ -242,14 +242,14 @@ class Reader:
                 frames += [self._replayed] if n == 0 else []
                 expected = [frame[reading.key] for frame in frames if reading.key in frame]
                 if not expected and frames and key in frames[0] and reading.key != key:
-                    expected = [self._activated(key, reading.key, n)]
+                    expected = [self._activated(reading.key, n)]
                 distances += [min(_unlikeness(got, e) for e in expected)] if expected else []
         return float(np.mean(distances)) if distances else 1.0
 
-    def _activated(self, key: str, target: str, iteration: int) -> Array:
+    def _activated(self, target: str, iteration: int) -> Array:
         """A training golden does not store its probabilities."""
         node = self.graph.node(self.graph.slots[target].layer)
-        given = self.golden.feeds(iteration) | {key: self.golden.frame(iteration)[key]}
+        given = self.golden.feeds(iteration) | self.golden.frame(iteration)
         return Network(self.graph, nodes=[node]).propagate({}, given, False)[target]
 
 
