@@ -19,8 +19,9 @@ import numpy as np
 import torch
 
 import nntr
+from nntr.candidates.files import ReadyTensors
+from nntr.parity.allowance import Tolerance
 from nntr.parity.verdict import judge
-from nntr.trace.files import open_trace
 from recorder.quiet import quietly
 from tools.hard_goldens import KINDS, hard_golden
 from tools.parallel import in_shares
@@ -58,7 +59,8 @@ class Outcome(NamedTuple):
 
 def verdict(golden: Any, arrays: Arrays) -> str:
     """The status alone, without the slow diagnosis."""
-    return judge(golden, open_trace(arrays, golden.graph)).result.status
+    with ReadyTensors(arrays, (), Tolerance()).submit(golden) as submission:
+        return judge(golden, submission.trace).result.status
 
 
 def forms(golden: Any, addresses: list[str], random: Random) -> dict[str, list[str]]:
