@@ -35,6 +35,7 @@ ATTEMPTS_PER_GOLDEN = 300
 FORBIDDEN, NOTICEABLE = 0.02, 1e-3  # shares of a tensor's largest value
 ROUNDING = 1e-6  # a share up to this is no movement
 FACTORS = (0.5, 2.0, -1.0, 0.9, 1.03, 1.003)
+WAYS_TO_DUMP = ("probabilities-for-logits",)  # an output after its activation is no bug in itself
 STATUSES = ("mismatch", "inconclusive", "pass")
 
 
@@ -111,7 +112,7 @@ def random_bug(graph: Any, random: Random) -> Bug:
         [8, 1, 1],
     )[0]
     fitting = [(id, name) for id, types in SWITCHES.items() for t, name in places if t in types]
-    id, layer = random.choice(fitting)
+    id, layer = random.choice([switch for switch in fitting if switch[0] not in WAYS_TO_DUMP])
     everywhere = random.random() < 0.2
     return Bug(id, None if everywhere else layer, random.choice(FACTORS))
 
