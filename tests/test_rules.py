@@ -396,6 +396,23 @@ def test_a_drift_is_no_failure_where_the_layer_before_magnifies_rounding(tmp_pat
     assert (result.status, result.lockstep) == ("pass", "not asserted")
 
 
+def test_a_tie_that_rounding_breaks_is_no_drift(tmp_path):
+    x = np.repeat(uniform(3, 1, 2), 2, axis=1)  # each row's two steps are equal
+    golden = recorded(tmp_path, x, dense(2), layers.GlobalMaxPooling1D(name="pool"))
+    port = {name: values.copy() for name, values in arrays(nntr.load(golden)).items()}
+    # The port's second step comes out a little lower, so the first takes all of the derivative.
+    for name, second in {
+        "0/fc/output": np.s_[:, :, 1],
+        "0/fc_permute/output": np.s_[..., 1],
+    }.items():
+        port[name][second] = np.nextafter(port[name][second], -np.inf)
+    port["0/pool/dx"] *= F32([2, 0])
+    port["0/fc_permute/dx"] *= F32([[2], [0]])
+    port["0/fc/dx"] *= F32([[2], [0]])
+    port["0/x/dx"] *= F32([[2], [0]])
+    assert nntr.assert_parity(golden, port).lockstep == "not asserted"
+
+
 def test_the_lockstep_allows_what_the_node_allowed():
     graph = Graph(
         parse_ini("[model]\nloss = mse\n[fc]\ntype = fully_connected\nunit = 1\ninput_shape = 2")

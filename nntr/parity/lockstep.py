@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from nntr.layers.base import Forward, Weights
+from nntr.layers.spatial import Pooling
 from nntr.parity.allowance import Allowance, Policy
 from nntr.parity.distances import distances, magnitudes
 from nntr.parity.locate import causal_order, describe
 from nntr.parity.measurements import Measurements
 from nntr.parity.replay import Nudge
 from nntr.parity.results import Mismatch
-from nntr.trace.base import Frame, Trace
+from nntr.spec.spatial import Pooling2DSpec
+from nntr.trace.base import Array, Frame, Trace
 from nntr.train.network import Network
 from nntr.train.training import Training
 
@@ -42,6 +45,17 @@ def first_drift(
     return None
 
 
+class _TiesBroken(Pooling):
+    """Equal rows of a matrix product may round differently, so a maximum's tie is not certain."""
+
+    def __init__(self, spec: Pooling2DSpec, nudge: Nudge) -> None:
+        super().__init__(spec)
+        self.nudge = nudge
+
+    def forward(self, inputs: list[Array], weights: Weights, mask: Array | None) -> Forward:
+        return super().forward([self.nudge(inputs[0])], weights, mask)
+
+
 def is_stable(golden: Trace, last: int) -> bool:
     """Do honest runs stay well inside the bound up to iteration `last`? Only then is it binding.
 
@@ -50,10 +64,13 @@ def is_stable(golden: Trace, last: int) -> bool:
     graph, first = golden.graph, golden.weights_before(0)
     policy, order = Policy(graph), causal_order(graph)
     exact, runs = Training(graph, first, Network(graph, np.float64)), []
+    poolings = [node.spec for node in graph.nodes if isinstance(node.spec, Pooling2DSpec)]
     for seed, amount in enumerate((policy.precision.nudge, policy.precision.kink_nudge)):
         for way in (1, -1):
             nudge = Nudge(seed, way * amount)
-            run = Training(graph, {key: nudge(weight) for key, weight in first.items()})
+            pools = {spec.name: _TiesBroken(spec, nudge) for spec in poolings}
+            weights = {key: nudge(weight) for key, weight in first.items()}
+            run = Training(graph, weights, Network(graph, layers=pools))
             # Optimizers that round their constants differently take slightly different steps.
             stretch = 1 + way * (amount + seed * policy.step_rounding / 8)
             rate = run.optimizer.spec.learning_rate * stretch
