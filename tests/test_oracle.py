@@ -134,6 +134,7 @@ MASKED_BLOCKS = {
 
 @pytest.mark.parametrize("block", MASKED_BLOCKS)
 def test_a_mask_passes_or_ends_as_in_keras(block, tmp_path):
+    keras.utils.set_random_seed(0)
     x = keras.Input((6, 3))
     h = layers.Dense(4, bias_initializer="ones")(layers.Masking()(x))
     model = keras.Model(x, layers.GRU(2)(MASKED_BLOCKS[block](h)))

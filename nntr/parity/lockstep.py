@@ -1,6 +1,7 @@
 """Lockstep: a whole run, never resynchronised, against the golden at every iteration."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import dropwhile
 
 import numpy as np
 from msgspec.structs import replace
@@ -64,7 +65,8 @@ def is_stable(golden: Trace, last: int) -> bool:
     graph, first = golden.graph, golden.weights_before(0)
     policy, order = Policy(graph), causal_order(graph)
     exact, runs = Training(graph, first, Network(graph, np.float64)), []
-    poolings = [node.spec for node in graph.nodes if isinstance(node.spec, Pooling2DSpec)]
+    computing = dropwhile(lambda node: not node.weights, graph.nodes)  # the data's ties are exact
+    poolings = [node.spec for node in computing if isinstance(node.spec, Pooling2DSpec)]
     for seed, amount in enumerate((policy.precision.nudge, policy.precision.kink_nudge)):
         for way in (1, -1):
             nudge = Nudge(seed, way * amount)
